@@ -1,0 +1,16 @@
+"""`python -m benchmarks [NAME ...]`. Exits with 1 if a target is missed."""
+
+import importlib
+import sys
+
+from benchmarks import harness
+
+NAMES = ["collate", "load", "predict"]
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"there is no benchmark {sorted(unknown)}; choose from {NAMES}")
+    harness.start()
+    for name in sys.argv[1:] or NAMES:
+        importlib.import_module(f"benchmarks.{name}").main()
+    sys.exit(f"missed: {'; '.join(harness.missed)}" if harness.missed else 0)

@@ -1,0 +1,56 @@
+"""The batch layer for PyTorch: everything between a dataset's rows and a model's results."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchloom.batching.batch import Batch
+    from batchloom.batching.collator import Collator, collate
+    from batchloom.batching.field import Field
+    from batchloom.core.errors import BatchError, BatchWarning
+    from batchloom.loading.loader import loader
+    from batchloom.results.results import Results
+    from batchloom.running.evaluate import evaluate
+    from batchloom.running.predict import predict
+
+__all__ = [
+    "Batch",
+    "BatchError",
+    "BatchWarning",
+    "Collator",
+    "Field",
+    "Results",
+    "collate",
+    "evaluate",
+    "loader",
+    "predict",
+]
+
+# Names load on first use, so that the command line can print its help without waiting for torch.
+_HOMES = {
+    "Batch": "batching.batch",
+    "BatchError": "core.errors",
+    "BatchWarning": "core.errors",
+    "Collator": "batching.collator",
+    "Field": "batching.field",
+    "Results": "results.results",
+    "collate": "batching.collator",
+    "evaluate": "running.evaluate",
+    "loader": "loading.loader",
+    "predict": "running.predict",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module 'batchloom' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

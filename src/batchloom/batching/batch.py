@@ -1,0 +1,202 @@
+"""A dict of model inputs that knows its rows."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from batchloom.batching.inference import from_mask, like_tokens
+from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, MASK
+from batchloom.batching.placement import Placement
+from batchloom.core.errors import BatchError
+from batchloom.core.tree import Path, map_leaves, name_of, nest, walk
+
+
+class Meta(dict[str, list[Any]]):
+    """Non-model fields by dotted name, one entry a row. `meta["a"]["b"]` is `meta["a.b"]`."""
+
+    def __init__(self, columns: Iterable[tuple[Path, list[Any]]] = ()) -> None:
+        super().__init__()
+        self.paths: dict[str, Path] = {}
+        for path, values in columns:
+            self[name_of(path)] = values
+            self.paths[name_of(path)] = path
+
+    def columns(self) -> list[tuple[Path, list[Any]]]:
+        return [(self.paths.get(name, (name,)), values) for name, values in self.items()]
+
+    def __missing__(self, name: str) -> Any:
+        inside = Meta((path[1:], values) for path, values in self.columns() if path[0] == name)
+        if not inside:
+            raise KeyError(name)
+        return inside
+
+
+class _NotATensor(BatchError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr(batch, "shape")` stays a harmless question."""
+
+
+class Batch(dict[str, Any]):
+    """Model inputs by name: `model(**batch)`.
+
+    Attributes:
+        meta: Strings and other objects, one entry a row. They never reach the model.
+        row_ids: Each row's index in its dataset, or `None` if the batch did not come from a loader.
+        truncated_rows: The positions of the rows that were cut to `max_length`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.meta = Meta()
+        self.row_ids: list[int] | None = None
+        self.truncated_rows: list[int] = []
+        self.known_placements: dict[Path, Placement] = {}
+        self.known_num_rows: int | None = None
+
+    @property
+    def num_rows(self) -> int:
+        if self.known_num_rows is not None:
+            return self.known_num_rows
+        return next((len(leaf) for _, leaf in walk(self) if torch.is_tensor(leaf) and leaf.ndim), 0)
+
+    def placements(self) -> dict[Path, tuple[torch.Tensor, Placement]]:
+        """Every tensor that has one entry a row, with where the rows lie in it."""
+        num_rows, found = self.num_rows, {}
+        for path, leaf in walk(self):
+            placement = self.known_placements.get(path)
+            if placement is not None and placement.fits(leaf):
+                found[path] = (leaf, placement)
+            elif torch.is_tensor(leaf) and leaf.ndim and len(leaf) == num_rows:
+                found[path] = (leaf, like_tokens(path, leaf, self._token_placement()))
+        return found
+
+    def _token_placement(self) -> Placement | None:
+        tokens = self.known_placements.get((IDS,))
+        if tokens is not None and tokens.fits(self.get(IDS)):
+            return tokens
+        return from_mask(self[MASK]) if torch.is_tensor(self.get(MASK)) else None
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The inverse of collating: each row's own values, as lists, arrays or tensors as they came."""
+        columns = [
+            (placement.source or path, placement.values(tensor))
+            for path, (tensor, placement) in self.placements().items()
+            if not placement.derived
+        ]
+        columns += self.meta.columns()
+        return [nest((path, values[row]) for path, values in columns) for row in range(self.num_rows)]
+
+    def select(self, indices: Iterable[int] | slice, *, multiple_of: int | None = None) -> Batch:
+        """A batch of the rows at these positions, padded no wider than they need."""
+        every = np.arange(self.num_rows)
+        wanted: Any = indices.cpu().numpy() if isinstance(indices, torch.Tensor) else indices
+        if not isinstance(wanted, slice):
+            wanted = np.array(list(wanted))
+        try:
+            chosen = every[wanted] if isinstance(wanted, slice) or len(wanted) else every[:0]
+        except IndexError as error:
+            raise BatchError(f"cannot select from a batch of {len(every)} rows: {error}.") from None
+        if not len(chosen):
+            raise BatchError("no rows are selected. Select at least one.")
+        positions = chosen.tolist()
+        parts = {
+            path: placement.select(tensor, chosen, multiple_of)
+            for path, (tensor, placement) in self.placements().items()
+        }
+        batch = self._map(lambda path, tensor: parts[path][0] if path in parts else tensor)
+        batch.known_placements = {path: placement for path, (_, placement) in parts.items()}
+        batch.known_num_rows = len(positions)
+        batch.meta = Meta((path, [values[row] for row in positions]) for path, values in self.meta.columns())
+        batch.row_ids = None if self.row_ids is None else [self.row_ids[row] for row in positions]
+        batch.truncated_rows = [new for new, old in enumerate(positions) if old in self.truncated_rows]
+        return batch
+
+    def to(self, *args: Any, **kwargs: Any) -> Batch:
+        """A new batch on another device or in another float dtype. Takes what `Tensor.to` takes.
+
+        Only floating inputs are cast: never ids, masks or labels.
+        """
+        options = _to_options(args, kwargs)
+        dtype, memory_format = options.pop("dtype", None), options.pop("memory_format", torch.preserve_format)
+        format_ndim = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(memory_format)
+
+        def move(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+            casts = dtype is not None and tensor.is_floating_point() and not keeps_dtype(path)
+            layout = memory_format if format_ndim in (None, tensor.ndim) else torch.preserve_format
+            moved: torch.Tensor = tensor.to(dtype=dtype if casts else None, memory_format=layout, **options)
+            return moved
+
+        return self._map(move)
+
+    def pin_memory(self) -> Batch:
+        """A new batch in page-locked memory, from which copies to a GPU can overlap other work."""
+        return self._map(lambda _, tensor: tensor.pin_memory())
+
+    def copy(self) -> Batch:
+        batch = copy.copy(self)
+        batch.meta = Meta(self.meta.columns())
+        batch.known_placements = dict(self.known_placements)
+        return batch
+
+    def _map(self, function: Callable[[Path, torch.Tensor], torch.Tensor]) -> Batch:
+        batch = self.copy()
+        batch.update(map_leaves(lambda path, leaf: function(path, leaf) if torch.is_tensor(leaf) else leaf, self))
+        return batch
+
+    # A model that is given the batch in place of a tensor first reads an attribute, indexes it or calls a torch
+    # function on it, depending on the model. All three end in the same advice.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        if not name.startswith("_") and hasattr(torch.Tensor, name):
+            raise _not_a_tensor(self)
+        raise AttributeError(f"'Batch' object has no attribute {name!r}")
+
+    def __getitem__(self, key: str) -> Any:
+        if not isinstance(key, str):
+            raise _not_a_tensor(self)
+        return super().__getitem__(key)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        def split(_: Path, node: Any) -> Any:
+            return enumerate(node) if isinstance(node, (list, tuple)) else None
+
+        given = walk([*args, *(kwargs or {}).values()], split)
+        raise _not_a_tensor(next((leaf for _, leaf in given if isinstance(leaf, Batch)), Batch()))
+
+
+def _not_a_tensor(batch: Batch) -> BatchError:
+    return _NotATensor(
+        f"a Batch was used where a tensor is expected. It is a dict with the fields {list(batch)}. "
+        "Write model(**batch) to pass them all, batch[name] for one field, or batch.select(rows) for some rows."
+    )
+
+
+def keeps_dtype(path: Path) -> bool:
+    """Whether a field is labels, ids or a mask, whose values must stay exact."""
+    names = [str(key) for key in path]
+    return any(name in (LABELS, *LABEL_ALIASES) or name.endswith(("_labels", "_ids", "mask")) for name in names)
+
+
+def _to_options(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of any form of `Tensor.to`, by keyword."""
+    options, flags = dict(kwargs), ["non_blocking", "copy"]
+    for arg in (*args, *(options.pop(name) for name in ("other", "tensor") if name in options)):
+        if isinstance(arg, torch.Tensor):
+            options.update(device=arg.device, dtype=arg.dtype if arg.is_floating_point() else None)
+        elif isinstance(arg, torch.dtype):
+            options["dtype"] = arg
+        elif isinstance(arg, bool):
+            options[flags.pop(0)] = arg
+        elif arg is not None:
+            options["device"] = arg
+    dtype = options.get("dtype")
+    if dtype is not None and not dtype.is_floating_point:
+        raise BatchError(f"Batch.to casts floating inputs to a floating dtype, but got {dtype}. Use Field(dtype=).")
+    return options

@@ -1,0 +1,251 @@
+"""Rows to a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.batching.batch import Batch, Meta
+from batchloom.batching.column import Column, fill_absent, settle
+from batchloom.batching.field import Field, field_for
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABEL_ALIASES, LABELS, MASK
+from batchloom.batching.placement import Placement
+from batchloom.batching.reading import Rows, among, as_objects, check_rows, raw_columns, read_column
+from batchloom.batching.sequences import Entry, align, limit_lengths
+from batchloom.core.errors import BatchError, count, require_positive, warn
+from batchloom.core.layout import Layout
+from batchloom.core.ragged import Ragged, fill_value
+from batchloom.core.tree import Path, is_under, name_of, nest
+
+# Set by a caller that adds up `truncated_rows` and reports the total, in place of one warning a batch.
+caller_reports_truncation: ContextVar[bool] = ContextVar("caller_reports_truncation", default=False)
+
+
+class Collator:
+    """Turns a list of rows, or an Arrow table, into a padded `Batch`. An ordinary picklable `collate_fn`.
+
+        collator = Collator(tokenizer, fields={"image": Field(shape=(577, 768), optional=True)})
+        batch = collator([{"input_ids": [5, 6, 7], "label": 1}, {"input_ids": [8], "label": 0}])
+
+    Args:
+        tokenizer: Supplies the pad id and the padding side. Text is not tokenised here.
+        pad_id: What `input_ids` are padded with. By default the tokenizer's pad or end token, or else 0.
+        fields: Options by dotted field name. Those of a nested mapping apply to all that it holds.
+        objective: Turns the padded batch into the one to train or evaluate on.
+        padding_side: "right" or "left". By default the tokenizer's, or else "right".
+        multiple_of: Round the width of sequences up to a multiple of this.
+        max_length: The most tokens that a row may have.
+        overflow: "error", or "truncate" to cut longer rows at the end and report them.
+        model: Supplies the pad id where neither `pad_id` nor the tokenizer does.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any = None,
+        *,
+        pad_id: int | None = None,
+        fields: Mapping[str, Field] | None = None,
+        objective: Callable[[Batch], Batch] | None = None,
+        padding_side: str | None = None,
+        multiple_of: int | None = None,
+        max_length: int | None = None,
+        overflow: str = "error",
+        model: Any = None,
+    ) -> None:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds its tokenizer.
+        if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
+            raise BatchError(
+                f"the first argument of Collator is a tokenizer, but got a {type(tokenizer).__name__}. "
+                "Write Collator(tokenizer), Collator(pad_id=0), or collate(rows)."
+            )
+        require_positive(multiple_of=multiple_of, max_length=max_length)
+        self.fields = dict(fields or {})
+        for name, field in self.fields.items():
+            if not isinstance(field, Field):
+                raise BatchError(f"expected a Field(...) in fields=, but got {field!r}.", field=name)
+        self.padding_side = padding_side or getattr(tokenizer, "padding_side", "right")
+        if self.padding_side not in ("left", "right"):
+            raise BatchError(f"padding_side is 'left' or 'right', but got {self.padding_side!r}.")
+        if overflow not in ("error", "truncate"):
+            raise BatchError(f"overflow is 'error' or 'truncate', but got {overflow!r}.")
+        candidates = (
+            pad_id,
+            getattr(tokenizer, "pad_token_id", None),
+            getattr(getattr(model, "config", None), "pad_token_id", None),
+            getattr(tokenizer, "eos_token_id", None),
+        )
+        self.pad_id: int = next((candidate for candidate in candidates if candidate is not None), 0)
+        self.pad_type_id: int = getattr(tokenizer, "pad_token_type_id", 0)
+        self.objective = objective
+        self.multiple_of = multiple_of
+        self.max_length = max_length
+        self.overflow = overflow
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell the objective which epoch it is, if it wants to know."""
+        if hasattr(self.objective, "set_epoch"):
+            self.objective.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def __call__(self, rows: Rows) -> Batch:
+        rows = check_rows(rows)
+        entries, meta = self._read(rows)
+        align(entries, self.padding_side == "left", self.multiple_of or 1)
+        truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
+        batch = _assemble(entries)
+        batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
+        if truncated and not caller_reports_truncation.get():
+            warn(f"truncated {count(len(truncated), 'row')} of the batch to max_length={self.max_length}.")
+        return batch if self.objective is None else _apply(self.objective, batch)
+
+    def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
+        columns = dict(raw_columns(rows, self.fields))
+        self._add_declared(columns, len(rows))
+        alias = None if (LABELS,) in columns else next(((name,) for name in LABEL_ALIASES if (name,) in columns), None)
+        entries, objects = {}, []
+        for source, values in columns.items():
+            path = (LABELS,) if source == alias else source
+            try:
+                entry = self._read_field(values, path, field_for(self.fields, source))
+            except BatchError as error:
+                error.field = error.field or name_of(source)
+                raise
+            if entry is None:
+                objects.append((source, as_objects(values)))
+            else:
+                entry.placement.source = source
+                entries[path] = entry
+        meta = Meta(objects)
+        if len(meta) < len(objects):
+            raise BatchError("a field with a dot in its name has the same dotted name as a nested one. Rename it.")
+        return entries, meta
+
+    def _add_declared(self, columns: dict[Path, Any], num_rows: int) -> None:
+        """A declared field that no row has is missing from them all, or else its name is a slip."""
+        for name, field in self.fields.items():
+            names = (name, *LABEL_ALIASES) if name == LABELS else (name,)
+            if field.meta or any(is_under(path, known) for path in columns for known in names):
+                continue
+            path: Path = tuple(name.split("."))
+            blank_parent = next((known for known in columns if path[: len(known)] == known), None)
+            if field.shape is not None or field.mask is not None:
+                if blank_parent is not None and all(value is None for value in as_objects(columns[blank_parent])):
+                    del columns[blank_parent]
+                columns[path] = [None] * num_rows
+            elif not field.optional:
+                warn(f"fields= names {name!r}, but the rows have only {[name_of(path) for path in columns]}.")
+
+    def _read_field(self, values: Any, path: Path, field: Field) -> Entry | None:
+        if field.meta:
+            return None
+        column = read_column(values, field.dtype)
+        if column is None:
+            if field == Field() or any(value is not None for value in as_objects(values)):
+                _refuse_tensor_options(values, field)
+                return None
+            if field.optional and field.shape is None:
+                return None
+            column = _absent_column(len(values), field, path)
+        present = column.present
+        if present is not None and not field.optional:
+            raise BatchError(
+                "missing or None, but the field is numeric. Fix the row, or allow that with Field(optional=True).",
+                position=int(present.argmin()),
+            )
+        try:
+            ragged, vary = settle(column, field)
+        except BatchError as error:
+            raise among(error, present) from None
+        pad = self._pad_value(path, field)
+        if present is not None:
+            fill_value(pad, ragged.values.dtype)
+            ragged = fill_absent(ragged, present, vary, pad)
+        return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
+
+    def _pad_value(self, path: Path, field: Field) -> float:
+        name = path[-1]
+        if field.pad is not None:
+            return field.pad
+        if name == IDS or (name in DECODER and name != "decoder_attention_mask"):
+            return self.pad_id
+        # Padding counts as special, or code that reads this mask would take it for text.
+        return {LABELS: IGNORE, "special_tokens_mask": 1, "token_type_ids": self.pad_type_id}.get(str(name), 0)
+
+
+def collate(rows: Rows, tokenizer: Any = None, **options: Any) -> Batch:
+    """`collate(rows, pad_id=0)` is `Collator(pad_id=0)(rows)`."""
+    return Collator(tokenizer, **options)(rows)
+
+
+def _refuse_tensor_options(values: Any, field: Field) -> None:
+    """Objects go to `meta`, unless the field's options only make sense for numbers."""
+    if replace(field, optional=False) != Field():
+        position, value = next((row, value) for row, value in enumerate(as_objects(values)) if value is not None)
+        raise BatchError(
+            f"holds a {type(value).__name__} that is not numbers, but its Field has options for a tensor. "
+            "Convert the values, or use Field(meta=True).",
+            position=position,
+        )
+
+
+def _absent_column(num_rows: int, field: Field, path: Path) -> Column:
+    """A column that no row has. It holds one blank row of the declared shape, which no row points to."""
+    shape = [size or 0 for size in field.shape or ()]
+    dtype = field.dtype or (torch.int64 if path[-1] in (IDS, LABELS) else torch.float32)
+    ragged = Ragged(torch.zeros(int(np.prod(shape)), dtype=dtype), Layout.uniform(1, shape))
+    return Column(ragged, "torch", np.zeros(num_rows, bool))
+
+
+def _assemble(entries: dict[Path, Entry]) -> Batch:
+    tensors: dict[Path, torch.Tensor] = {}
+    placements: dict[Path, Placement] = {}
+    for path, entry in entries.items():
+        placement = placements[path] = entry.placement
+        placement.layout = entry.ragged.layout
+        placement.widths = placement.narrowest()
+        try:
+            tensors[path] = placement.place(entry.ragged)
+        except BatchError as error:
+            raise BatchError(f"{error.problem} Use Field(pad=) or Field(dtype=).", field=name_of(path)) from None
+        masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]
+        if path[-1] == IDS and placement.widths and (*path[:-1], MASK) not in entries and entry.field.mask != MASK:
+            masks.append((MASK, tuple(range(len(placement.widths)))))
+        for name, axes in masks:
+            beside = (*path[:-1], name)
+            if beside in entries or beside in tensors:
+                raise BatchError(f"its mask is to be named {name!r}, but that name is taken.", field=name_of(path))
+            tensors[beside], placements[beside] = _mask(placement, axes)
+    batch = Batch(nest(tensors.items()))
+    batch.known_placements = placements
+    return batch
+
+
+def _mask(placement: Placement, axes: tuple[int, ...]) -> tuple[torch.Tensor, Placement]:
+    """1 at the real positions along `axes`, and 0 elsewhere."""
+    layout, sequence_axis = placement.layout, placement.sequence_axis
+    if len(axes) < layout.ndim:
+        levels = layout.levels[: len(axes)] if layout.levels and axes == tuple(range(len(axes))) else None
+        layout = Layout(layout.shapes[:, list(axes)], levels)
+        sequence_axis = axes.index(sequence_axis) if sequence_axis in axes else None
+    widths = tuple(placement.widths[axis] for axis in axes)
+    made = Placement(layout, widths, 0, sequence_axis, placement.left, placement.multiple, derived=True)
+    real = made.mask()
+    if placement.present is not None:
+        real[~placement.present] = False
+    return torch.from_numpy(real.astype(np.int64)), made
+
+
+def _apply(objective: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    result = objective(batch)
+    if not isinstance(result, Mapping):
+        raise BatchError(f"an objective must return the batch, but it returned a {type(result).__name__}.")
+    if isinstance(result, Batch) and result.known_num_rows is not None:
+        return result
+    # The objective built a new mapping, which lacks the side information.
+    batch.clear()
+    batch.update(result)
+    return batch

@@ -1,0 +1,13 @@
+"""Field names that carry a meaning, as Hugging Face models use them."""
+
+IGNORE = -100
+
+IDS = "input_ids"
+MASK = "attention_mask"
+LABELS = "labels"
+LABEL_ALIASES = ("label", "label_ids")
+
+# One entry for each of `input_ids`, by definition.
+PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})
+# The decoder's own sequence, which always pads on the right.
+DECODER = frozenset({"decoder_input_ids", "decoder_attention_mask"})

@@ -1,0 +1,210 @@
+"""One field's Python values (numbers, lists, arrays, tensors) to a column, without a Python step for each number."""
+
+from __future__ import annotations
+
+import array
+import functools
+import reprlib
+import struct
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.batching.column import Column, numbers_column, row_of
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Array, Ints, Layout, offsets_of
+from batchloom.core.ragged import Ragged
+from batchloom.core.tree import MAX_DEPTH
+
+_LISTS = (list, tuple, range)
+_ARRAYS = (np.ndarray, torch.Tensor)
+_BOOLS = (bool, np.bool_)
+_INTS = (int, np.integer, *_BOOLS)
+_NUMBERS = (float, np.floating, *_INTS)
+_TO_META = "Fix the row, or keep the field from the model with Field(meta=True)."
+
+
+def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
+    """The column of `values`, whose types are `kinds`, or `None` if they are strings or other objects."""
+    items: Sequence[Any] = values
+    levels: list[Ints] = []
+    while items and all(issubclass(kind, _LISTS) for kind in kinds):
+        if len(levels) >= MAX_DEPTH:
+            raise BatchError(f"lists nested more than {MAX_DEPTH} deep. {_TO_META}", position=_owner(levels, 0))
+        levels.append(np.fromiter(map(len, items), np.int64, len(items)))
+        if (flat := _pack_lists(items)) is not None:
+            return numbers_column(flat, Layout.from_levels(len(values), levels))
+        items = list(chain.from_iterable(items))
+        kinds = set(map(type, items))
+
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        layout = Layout.from_levels(len(values), levels)
+        return numbers_column(_pack_numbers(items, kinds, layout), layout)
+    if kinds == {str}:
+        return None
+    if all(issubclass(kind, _ARRAYS) for kind in kinds) and all(map(_is_numeric_array, items)):
+        return _join_arrays(items, levels, len(values))
+    return _read_mixed(values)
+
+
+@functools.lru_cache(maxsize=8192)
+def _packer(length: int, code: str) -> Callable[..., bytes]:
+    return struct.Struct(f"{length}{code}").pack
+
+
+def _pack_lists(lists: Sequence[Any]) -> Array | None:
+    """Lists of plain ints or floats in one C call each. Every call checks types, so 2.75 is never cut to 2."""
+    kind = next((type(items[0]) for items in lists if items), None)
+    if kind is int:
+        unsigned = array.array("Q")  # The quickest converter, but it refuses negative numbers.
+        try:
+            for items in lists:
+                unsigned.fromlist(items)
+        except (TypeError, OverflowError):
+            pass
+        else:
+            flat = np.frombuffer(unsigned, np.int64)
+            return flat if flat.min() >= 0 else None
+    if kind is int or kind is float:
+        code = "q" if kind is int else "d"
+        try:
+            return np.frombuffer(bytearray().join([_packer(len(items), code)(*items) for items in lists]), code)
+        except (struct.error, TypeError, ValueError, RuntimeError):
+            pass
+    return None
+
+
+def _pack_numbers(items: Sequence[Any], kinds: set[type], layout: Layout) -> Array:
+    if kinds and all(issubclass(kind, _BOOLS) for kind in kinds):
+        return np.array(items, bool)
+    if not all(issubclass(kind, _INTS) for kind in kinds):
+        return np.array(items, np.float64)
+    try:
+        return np.array(items if kinds == {int} else list(map(int, items)), np.int64)
+    except OverflowError:
+        first = next(index for index, item in enumerate(items) if not -(2**63) <= int(item) < 2**63)
+        raise BatchError(f"an integer does not fit in 64 bits. {_TO_META}", position=row_of(layout, first)) from None
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
+
+
+def _owner(levels: Sequence[Ints], index: int) -> int:
+    """The row that holds the item at `index` below these levels of lists."""
+    for lengths in reversed(levels):
+        index = int(np.searchsorted(offsets_of(lengths), index, side="right")) - 1
+    return index
+
+
+def _join_arrays(items: Sequence[Any], levels: list[Ints], num_rows: int) -> Column:
+    shapes = [tuple(item.shape) for item in items]
+    depths = Counter(map(len, shapes))
+    if len(depths) > 1:
+        shapes = _same_depth(shapes, levels)
+    layout = Layout(np.array(shapes, np.int64).reshape(len(items), -1))
+    if levels:
+        layout = Layout.from_levels(num_rows, [*levels, *layout.as_levels()])
+    # An empty array is float by default, which must not turn the other rows' ids into floats.
+    filled = [item for item in items if 0 not in item.shape] or items[:1]
+    if all(isinstance(item, np.ndarray) for item in filled):
+        flat = torch.from_numpy(np.concatenate(filled, axis=None))
+    else:
+        tensors = [item if isinstance(item, torch.Tensor) else torch.from_numpy(item.copy()) for item in filled]
+        flat = torch.cat([item if item.ndim == 1 else item.reshape(-1) for item in tensors]).detach().cpu()
+    form = "python" if levels and not flat.is_floating_point() else "torch" if torch.is_tensor(filled[0]) else "numpy"
+    return Column(Ragged(flat, layout), form)  # type: ignore[arg-type]
+
+
+def _same_depth(shapes: list[tuple[int, ...]], levels: Sequence[Ints]) -> list[tuple[int, ...]]:
+    filled = [shape for shape in shapes if shape != (0,)]
+    depth = Counter(map(len, filled)).most_common(1)[0][0]
+    usual = next(shape for shape in filled if len(shape) == depth)
+    for index, shape in enumerate(shapes):
+        if len(shape) != depth and not (shape == (0,) and depth):
+            raise BatchError(
+                f"shape {shape}, but others in its batch have shapes such as {usual}, with another number of axes. "
+                + _TO_META,
+                position=_owner(levels, index),
+            )
+    return [shape if len(shape) == depth else (0,) * depth for shape in shapes]
+
+
+def _read_mixed(values: Sequence[Any]) -> Column | None:
+    """The slow path, for objects, for lists beside arrays, and for finding what is wrong."""
+    contents = [_contents(value, 0) for value in values]
+    objects = [row for row, found in enumerate(contents) if "object" in found]
+    numeric = [row for row, found in enumerate(contents) if "number" in found and "object" not in found]
+    if objects and not numeric:
+        return None
+    if objects:
+        odd, usual = (objects, numeric) if len(objects) <= len(numeric) else (numeric, objects)
+        raise BatchError(
+            f"holds {reprlib.repr(values[odd[0]])}, but others in its batch hold values such as "
+            f"{reprlib.repr(values[usual[0]])}. {_TO_META}",
+            position=odd[0],
+        )
+    for row, found in enumerate(contents):
+        if "none" in found:
+            raise BatchError(f"holds None inside a list, where a number is expected. {_TO_META}", position=row)
+
+    rows = []
+    for row, value in enumerate(values):
+        try:
+            rows.append(_as_array(value))
+        except ValueError:
+            # Jagged lists have no array form, so the other rows must become lists too.
+            plain = [_as_lists(value) for value in values]
+            if any(type(value) not in _LISTS for value in plain) or len(set().union(*map(_depths, plain))) > 1:
+                raise _depth_error(plain, row) from None
+            return read_values(plain, {list})
+    column = _join_arrays(rows, [], len(rows))
+    if not any(map(_is_numeric_array, values)):
+        column.form = "python"
+    return column
+
+
+def _contents(value: Any, depth: int) -> set[str]:
+    if value is None:
+        return {"none"}
+    if isinstance(value, _NUMBERS) or _is_numeric_array(value):
+        return {"number"}
+    is_list = isinstance(value, _LISTS) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim)
+    if not is_list or depth >= MAX_DEPTH:
+        return {"object"}
+    return set().union(*(_contents(item, depth + 1) for item in value))
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, (*_ARRAYS, np.generic)):
+        value = value.tolist()
+    return [_as_lists(item) for item in value] if isinstance(value, _LISTS) else value
+
+
+def _as_array(value: Any) -> Any:
+    if _is_numeric_array(value):
+        return value
+    converted = np.array(_as_lists(value))
+    if converted.dtype.kind not in "bif":
+        raise ValueError("an integer is too large for an array")
+    return converted.astype(np.float32) if converted.dtype.kind == "f" else converted
+
+
+def _depths(value: Any, depth: int = 0) -> set[int]:
+    """How deep the numbers in nested lists lie."""
+    if not isinstance(value, list):
+        return {depth}
+    return set().union(*(_depths(item, depth + 1) for item in value))
+
+
+def _depth_error(values: list[Any], fallback: int) -> BatchError:
+    depths = [_depths(value) for value in values]
+    usual = Counter(chain.from_iterable(depths)).most_common(1)[0][0]
+    row = next((row for row, found in enumerate(depths) if found - {usual}), fallback)
+    return BatchError(
+        f"holds {reprlib.repr(values[row])}, but numbers are expected {usual} lists deep. {_TO_META}", position=row
+    )

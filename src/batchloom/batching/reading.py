@@ -1,0 +1,138 @@
+"""A list of rows or an Arrow table to one column a field."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from batchloom.batching import arrow_values, python_values
+from batchloom.batching.column import Column, cast
+from batchloom.batching.field import Field, field_for
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Bools
+from batchloom.core.tree import Children, Path, walk
+
+ARROW_TABLES = (pa.Table, pa.RecordBatch)
+Rows = Any  # A sequence of mappings, or one of `ARROW_TABLES`.
+_NONE = type(None)
+
+
+def check_rows(rows: Any) -> Rows:
+    """`rows` as a list of mappings or an Arrow table, with at least one row."""
+    if not isinstance(rows, (list, *ARROW_TABLES)):
+        if isinstance(rows, (Mapping, str, bytes)) or not isinstance(rows, Iterable):
+            raise BatchError(
+                f"expected a list of rows or an Arrow table, but got one {type(rows).__name__}. "
+                "Write [row] for one row, or pyarrow.table(columns) for a mapping of columns."
+            )
+        rows = list(rows)
+    if not len(rows):
+        raise BatchError("there are no rows to collate: the batch is empty. Pass at least one row.")
+    if isinstance(rows, list) and set(map(type, rows)) != {dict}:
+        for position, row in enumerate(rows):
+            require_mapping(row, position=position)
+    return rows
+
+
+def require_mapping(value: Any, *, row: int | None = None, position: int | None = None) -> None:
+    if not isinstance(value, Mapping):
+        raise BatchError(
+            f"a row must be a mapping from field names to values, but this is a {type(value).__name__}: "
+            f"{reprlib.repr(value)}. Return a dict such as {{'input_ids': ...}}.",
+            row=row,
+            position=position,
+        )
+
+
+def raw_columns(rows: Rows, fields: Mapping[str, Field]) -> Iterator[tuple[Path, Any]]:
+    """Each leaf field's values: a list with `None` where a row lacks the field, or an Arrow array."""
+
+    def split(path: Path, node: Any) -> Children:
+        if not path:
+            return _top_level(node)
+        if fields and field_for(fields, path).meta:
+            return None
+        return _split_mappings(node) if isinstance(node, list) else _split_struct(node)
+
+    return walk(rows, split)
+
+
+def _top_level(rows: Rows) -> Children:
+    if isinstance(rows, list):
+        children = _transpose(rows)
+    else:
+        children = list(zip(rows.schema.names, map(arrow_values.unwrap, rows.columns), strict=True))
+    names = [name for name, _ in children]
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise BatchError(f"field names must be distinct strings, but they are {reprlib.repr(names)}. Rename them.")
+    return children
+
+
+def _transpose(mappings: Sequence[Mapping[Any, Any]]) -> list[tuple[Any, list[Any]]]:
+    return [(key, [row.get(key) for row in mappings]) for key in dict.fromkeys(chain.from_iterable(mappings))]
+
+
+def _split_mappings(values: list[Any]) -> Children:
+    first = next((value for value in values if value is not None), None)
+    if not isinstance(first, Mapping):
+        return None
+    if not all(value is None or isinstance(value, Mapping) for value in values):
+        return None
+    return _transpose([{} if value is None else value for value in values]) or None
+
+
+def _split_struct(array: pa.Array) -> Children:
+    if not isinstance(array, pa.StructArray) or array.null_count == len(array):
+        return None
+    names = [field.name for field in array.type]
+    return list(zip(names, map(arrow_values.unwrap, array.flatten()), strict=True)) or None
+
+
+def as_objects(values: Any) -> list[Any]:
+    return values if isinstance(values, list) else list(values.to_pylist())
+
+
+def read_column(values: Any, dtype: torch.dtype | None = None, *, exact: bool = False) -> Column | None:
+    """The numeric column of one of `raw_columns`, or `None` if it holds objects or nothing at all.
+
+    With `exact`, Python and Arrow floats stay float64.
+    """
+    present: Bools | None = None
+    if isinstance(values, list):
+        kinds = set(map(type, values))
+        if kinds == {_NONE}:
+            return None
+        if _NONE in kinds:
+            present = np.array([value is not None for value in values])
+            values = [value for value in values if value is not None]
+    else:
+        if values.null_count == len(values) or not arrow_values.is_numeric(values.type):
+            return None
+        if values.null_count:
+            present = values.is_valid().to_numpy(zero_copy_only=False)
+            values = values.drop_null()
+    try:
+        if isinstance(values, list):
+            column = python_values.read_values(values, kinds - {_NONE})
+        else:
+            column = arrow_values.read_array(values)
+        if column is not None and not exact:
+            column.ragged = cast(column.ragged, dtype or column.dtype)
+    except BatchError as error:
+        raise among(error, present) from None
+    if column is not None:
+        column.present = present
+    return column
+
+
+def among(error: BatchError, present: Bools | None) -> BatchError:
+    """Turn a position among the rows that have a field into a position in the batch."""
+    if present is not None and error.position is not None:
+        error.position = int(np.flatnonzero(present)[error.position])
+    return error

@@ -1,0 +1,1 @@
+"""Ragged columns, the tree walker and errors."""

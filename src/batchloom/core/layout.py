@@ -1,0 +1,128 @@
+"""Each row's shape, and from that, which positions of a padded tensor are real."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+Array = NDArray[Any]
+
+
+def offsets_of(lengths: Ints) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`range(start, start + length)` for each pair, joined."""
+    offsets = offsets_of(lengths)
+    indices: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return indices
+
+
+@dataclass(eq=False, slots=True)
+class Layout:
+    """`shapes[i]` is the shape of row `i`.
+
+    A row such as `[[5, 6], [7]]` is jagged: it has no one shape. Then `shapes` holds bounding boxes, and `levels[k]`
+    holds the length of every list at depth `k`, in reading order.
+    """
+
+    shapes: Ints
+    levels: tuple[Ints, ...] | None = None
+
+    @classmethod
+    def uniform(cls, num_rows: int, shape: Sequence[int]) -> Layout:
+        shapes = np.empty((num_rows, len(shape)), np.int64)
+        shapes[:] = shape
+        return cls(shapes)
+
+    @classmethod
+    def from_levels(cls, num_rows: int, levels: Sequence[Ints]) -> Layout:
+        if len(levels) == 1:
+            return cls(levels[0][:, None])
+        shapes = np.zeros((num_rows, len(levels)), np.int64)
+        owners, jagged = np.arange(num_rows), False
+        for axis, lengths in enumerate(levels):
+            np.maximum.at(shapes[:, axis], owners, lengths)
+            jagged = jagged or bool((shapes[owners, axis] != lengths).any())
+            if axis + 1 < len(levels):
+                owners = np.repeat(owners, lengths)
+        return cls(shapes, tuple(levels) if jagged else None)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def ndim(self) -> int:
+        return int(self.shapes.shape[1])
+
+    def widths(self) -> list[int]:
+        """The smallest shape that holds every row."""
+        widths: list[int] = self.shapes.max(axis=0, initial=0).tolist()
+        return widths
+
+    def as_levels(self) -> tuple[Ints, ...]:
+        if self.levels is not None:
+            return self.levels
+        return tuple(np.repeat(self.shapes[:, k], self.shapes[:, :k].prod(axis=1)) for k in range(self.ndim))
+
+    def offsets(self) -> Ints:
+        """Where each row starts in the flat values, and where the last one ends."""
+        if self.levels is None:
+            return offsets_of(self.shapes.prod(axis=1))
+        offsets = np.arange(len(self) + 1)
+        for lengths in self.levels:
+            offsets = offsets_of(lengths)[offsets]
+        return offsets
+
+    def take(self, indices: Ints) -> Layout:
+        if self.levels is None:
+            return Layout(self.shapes[indices])
+        levels, nodes = [], indices
+        for lengths in self.levels:
+            levels.append(lengths[nodes])
+            nodes = ranges(offsets_of(lengths)[nodes], levels[-1])
+        return Layout.from_levels(len(indices), levels)
+
+    def clip(self, axis: int, limit: int) -> Layout:
+        """This layout with one axis cut to at most `limit`."""
+        if self.levels is None:
+            shapes = self.shapes.copy()
+            shapes[:, axis] = np.minimum(shapes[:, axis], limit)
+            return Layout(shapes)
+        levels, nodes = [], np.arange(len(self))
+        for depth, lengths in enumerate(self.levels):
+            levels.append(np.minimum(lengths[nodes], limit) if depth == axis else lengths[nodes])
+            nodes = ranges(offsets_of(lengths)[nodes], levels[-1])
+        return Layout.from_levels(len(self), levels)
+
+    def padded_depth(self, widths: Sequence[int]) -> int:
+        """How many leading axes it takes to reach the last one that has padding; 0 if none has."""
+        for axis in reversed(range(self.ndim)):
+            lengths = self.shapes[:, axis] if self.levels is None else self.levels[axis]
+            if lengths.min(initial=widths[axis]) < widths[axis]:
+                return axis + 1
+        return 0
+
+    def mask(self, widths: Sequence[int], left_axis: int | None = None) -> Bools:
+        """The real positions, of shape `(rows, *widths)`. `widths` may cover the leading axes only."""
+        real: Bools = np.ones(len(self), bool)
+        for axis, width in enumerate(widths):
+            if axis == 0:
+                lengths = self.shapes[:, 0]
+            elif self.levels is None:
+                lengths = real * self.shapes[:, axis].reshape(-1, *[1] * axis)
+            else:
+                lengths = np.zeros(real.shape, np.int64)
+                lengths[real] = self.levels[axis]
+            places = np.arange(width - 1, -1, -1) if axis == left_axis else np.arange(width)
+            real = places < lengths[..., None]
+        return real

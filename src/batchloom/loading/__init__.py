@@ -1,0 +1,1 @@
+"""Sources of rows, and plans that group them into batches."""

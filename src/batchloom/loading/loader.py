@@ -1,0 +1,154 @@
+"""A `DataLoader` that batches by token budget and resumes in the middle of an epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from batchloom.batching.collator import Collator
+from batchloom.core.errors import BatchError, require_positive
+from batchloom.loading.fetching import CollateWithIds, RowFetcher
+from batchloom.loading.plan import Budget, Job, Plan
+from batchloom.loading.sizes import Lengths, Ruler, check_lengths
+from batchloom.loading.sources import Stream, open_source
+from batchloom.loading.watch import Watch
+
+STATE_VERSION = 1
+
+
+def loader(
+    data: Any,
+    collator: Callable[[Any], Any] | None = None,
+    *,
+    max_tokens: int | None = None,
+    batch_size: int | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    sort: bool | None = None,
+    window: int | None = None,
+    lengths: Lengths = None,
+    **options: Any,
+) -> Loader:
+    """A `DataLoader` of batches, with `set_epoch`, `state_dict` and `load_state_dict`.
+
+        for batch in loader(dataset, Collator(tokenizer), max_tokens=4096, shuffle=True): ...
+
+    Args:
+        data: A list or map-style dataset of rows, a `datasets.Dataset`, an Arrow table, or any iterable of rows.
+        collator: A `Collator`, or any other `collate_fn`.
+        max_tokens: The most tokens in a batch, padding included. A longer row runs alone.
+        batch_size: The most rows in a batch. Give this, `max_tokens`, or both.
+        shuffle: Draw the order from `seed` and the epoch. A stream is shuffled within each window.
+        seed: The seed of the order.
+        sort: Put rows of like length together. By default with `max_tokens`, and not with `batch_size` alone.
+        window: Sort only this many rows at a time. By default all of them, or 1,024 of a stream.
+        lengths: What `max_tokens` counts: a field's name, a function of a row, or every row's length.
+        **options: For `DataLoader`: `num_workers`, `pin_memory`, `persistent_workers` and the like.
+    """
+    require_positive(max_tokens=max_tokens, batch_size=batch_size, window=window)
+    if max_tokens is None and batch_size is None:
+        raise BatchError("loader needs to know how large a batch may be. Pass max_tokens= or batch_size=.")
+    for name in ("sampler", "batch_sampler", "collate_fn", "drop_last", "in_order"):
+        if name in options:
+            raise BatchError(f"loader plans its own batches and gives every row once, so it takes no {name}=.")
+    collator = Collator() if collator is None else collator
+    source = open_source(data)
+    check_lengths(lengths, source)
+    plan = Plan(
+        source,
+        Ruler(collator, lengths),
+        Budget(max_tokens, batch_size),
+        sort=max_tokens is not None if sort is None else sort,
+        order="shuffled" if shuffle else "input",
+        seed=seed,
+        window=window,
+    )
+    return Loader(plan, collator, **options)
+
+
+class _Jobs:
+    """The loader's `batch_sampler`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.epoch, self.skip = plan, 0, 0
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.plan.jobs(self.epoch, self.skip)
+
+    def __len__(self) -> int:
+        return self.plan.count(self.epoch)
+
+
+class Loader(DataLoader[Any]):
+    """What `loader` returns."""
+
+    def __init__(self, plan: Plan, collator: Callable[[Any], Any], **options: Any) -> None:
+        self.collator = collator
+        self._jobs = _Jobs(plan)
+        self._batches_done = 0
+        self._resume_from = 0
+        # With a generator of its own, starting an epoch draws nothing from the global one, so a resumed run stays in
+        # step with an unbroken one.
+        options.setdefault("generator", torch.Generator().manual_seed(plan.seed % 2**63))
+        super().__init__(
+            RowFetcher(plan.source), batch_sampler=self._jobs, collate_fn=CollateWithIds(collator), **options
+        )
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._jobs.skip = self._batches_done = self._resume_from
+        self._resume_from = 0
+        return self._count(super().__iter__())
+
+    def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Batches count as done when they are handed over, however far ahead the workers are."""
+        watch = Watch(self.collator)
+        try:
+            for batch in batches:
+                watch.see(batch)
+                self._batches_done += 1
+                yield batch
+        finally:
+            watch.report()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch's order, and pass the epoch on to the collator and to a stream that takes it."""
+        if epoch != self._jobs.epoch:
+            self._batches_done = self._resume_from = 0
+        self._jobs.epoch = int(epoch)
+        source = self._jobs.plan.source
+        for part in (self.collator, source.data if isinstance(source, Stream) else None):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this loader is, as plain JSON values."""
+        return {
+            "version": STATE_VERSION,
+            "epoch": self._jobs.epoch,
+            "batches_done": self._batches_done,
+            "plan": self._jobs.plan.describe(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from the batch after the last one that the saved loader handed over."""
+        if state.get("version") != STATE_VERSION:
+            raise BatchError(
+                f"this is not a loader state of version {STATE_VERSION}: its version is {state.get('version')!r}. "
+                "If a newer batchloom wrote it, upgrade."
+            )
+        here = self._jobs.plan.describe()
+        differences = [
+            f"{name} was {saved!r} and is {here.get(name)!r}"
+            for name, saved in state["plan"].items()
+            if saved != here.get(name)
+        ]
+        if differences:
+            raise BatchError(
+                f"the state is of a loader with other batches, so rows would be lost or repeated: "
+                f"{'; '.join(differences)}. Use the same data and options."
+            )
+        self.set_epoch(state["epoch"])
+        self._batches_done = self._resume_from = state["batches_done"]

@@ -1,0 +1,189 @@
+"""Which rows go into which batch."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from batchloom.batching.reading import Rows
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Ints
+from batchloom.loading.sizes import Ruler
+from batchloom.loading.sources import IndexedRows, Source, Stream
+
+STREAM_WINDOW_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A batch holds at most `max_rows` rows and, padding included, at most `max_tokens` tokens.
+
+    With `batch_cost`, a batch also ends early where that saves more padding than one more batch costs, in tokens.
+    """
+
+    max_tokens: int | None
+    max_rows: int | None
+    batch_cost: int | None = None
+
+    def cut(self, sizes: Ints) -> list[int]:
+        """Where batches start among rows of these sizes, taken in this order, and where the last one ends."""
+        max_rows = self.max_rows or len(sizes)
+        if self.max_tokens is None:
+            return [*range(0, len(sizes), max_rows), len(sizes)]
+        sizes = np.maximum(sizes, 1)
+        costs = sizes[:, 0] * sizes[:, 1]
+        first_is_largest = bool((np.diff(sizes, axis=0) <= 0).all())
+        bounds = [0]
+        while (start := bounds[-1]) < len(sizes):
+            rows = min(self.max_tokens // int(costs[start]), max_rows, len(sizes) - start)
+            if rows > 1 and not first_is_largest:
+                padded = np.maximum.accumulate(sizes[start : start + rows]).prod(axis=1) * np.arange(1, rows + 1)
+                rows = int(np.searchsorted(padded, self.max_tokens, side="right"))
+            if rows > 1 and self.batch_cost is not None:
+                saved = (costs[start] - costs[start : start + rows]) * np.arange(rows, 0, -1)
+                rows = int(saved.argmax()) if saved.max() > self.batch_cost else rows
+            bounds.append(start + max(rows, 1))
+        return bounds
+
+
+class Job(list[int]):
+    """The row ids of one batch. A stream cannot be asked for a row again, so its jobs bring the rows along."""
+
+    rows: Rows | None = None
+
+
+class Plan:
+    """The batches of one pass over a source. The same options and epoch always give the same batches.
+
+    Args:
+        budget: The budget, or a function that chooses it once the ruler has seen the first rows.
+        order: Of the batches in a window: "shuffled"; "input", by their earliest row; or "probe", which is the shortest
+            batch, where probing is cheap, and then the rest from the longest down, so that memory is reused.
+        window: How many consecutive rows are planned together, or a function asked before each window.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        ruler: Ruler,
+        budget: Budget | Callable[[Ruler], Budget],
+        *,
+        sort: bool,
+        order: str,
+        seed: int = 0,
+        window: int | Callable[[], int] | None = None,
+    ) -> None:
+        self.source, self.ruler, self.budget = source, ruler, budget
+        self.sort, self.order, self.seed = sort, order, seed
+        self.window = window or (STREAM_WINDOW_ROWS if isinstance(source, Stream) else None)
+        self._all_sizes: Ints | None = None
+        self._checksum = 0
+        self._counts: dict[tuple[int, int], int] = {}
+
+    def __iter__(self) -> Iterator[Job]:
+        return self.jobs()
+
+    def jobs(self, epoch: int = 0, skip: int = 0) -> Iterator[Job]:
+        """The epoch's batches, less the first `skip`."""
+        random = self._random(epoch)
+        for ids, sizes, held in self._windows(random):
+            batches = self._group(sizes, random)
+            for places in batches[skip:]:
+                job = Job(ids[places].tolist())
+                if held is not None:
+                    job.rows = held.take(places.tolist())
+                yield job
+            skip = max(skip - len(batches), 0)
+
+    def count(self, epoch: int) -> int:
+        """How many batches the epoch has."""
+        if isinstance(self.source, Stream):
+            raise TypeError("a loader over a stream has no length")
+        key = (epoch, len(self.source))
+        if key not in self._counts:
+            random = self._random(epoch)
+            self._counts = {key: sum(len(self._group(sizes, random)) for _, sizes, _ in self._windows(random))}
+        return self._counts[key]
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the batches, besides the epoch."""
+        assert isinstance(self.budget, Budget)
+        described = {
+            "max_tokens": self.budget.max_tokens,
+            "batch_size": self.budget.max_rows,
+            "shuffle": self.order == "shuffled",
+            "seed": self.seed,
+            "sort": self.sort,
+            "window": self.window,
+            "rows": None,
+        }
+        if isinstance(self.source, IndexedRows):
+            self._measure_all(self.source)
+            described.update(rows=len(self.source), lengths_checksum=self._checksum)
+        return described
+
+    def _random(self, epoch: int) -> np.random.Generator | None:
+        return np.random.default_rng([self.seed % 2**64, epoch]) if self.order == "shuffled" else None
+
+    def _measure_all(self, source: IndexedRows) -> Ints:
+        if self._all_sizes is None or len(self._all_sizes) != len(source):
+            self._all_sizes = self._sizes(source, 0, len(source), 0)
+            self._checksum = zlib.crc32(self._all_sizes.astype("<i8", copy=False).tobytes())
+        return self._all_sizes
+
+    def _window_rows(self, most: int) -> int:
+        rows = (self.window() if callable(self.window) else self.window) or most
+        # Whole batches only, or every window would end in a short one.
+        batch_rows = self.budget.max_rows if isinstance(self.budget, Budget) and not self.budget.max_tokens else None
+        return rows if batch_rows is None else -(-rows // batch_rows) * batch_rows
+
+    def _windows(self, random: np.random.Generator | None) -> Iterator[tuple[Ints, Ints, IndexedRows | None]]:
+        source, start = self.source, 0
+        if isinstance(source, Stream):
+            reader = source.open()
+            while len(held := reader.read(self._window_rows(0))):
+                yield np.arange(start, start + len(held)), self._sizes(held, 0, len(held), start), held
+                start += len(held)
+            return
+        ids = np.arange(len(source)) if random is None else random.permutation(len(source))
+        while start < len(ids):
+            stop = min(start + self._window_rows(len(ids)), len(ids))
+            if callable(self.window):
+                sizes = self._sizes(source, start, stop, start)
+            else:
+                sizes = self._measure_all(source)[ids[start:stop]]
+            yield ids[start:stop], sizes, None
+            start = stop
+
+    def _sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Ints:
+        if not self.sort and isinstance(self.budget, Budget) and self.budget.max_tokens is None:
+            return np.ones((stop - start, 2), np.int64)
+        return self.ruler.measure(rows, start, stop, first_id)
+
+    def _group(self, sizes: Ints, random: np.random.Generator | None) -> list[Ints]:
+        if not isinstance(self.budget, Budget):
+            self.budget = self.budget(self.ruler)
+        if self.budget.max_tokens is not None and not self.ruler.can_measure:
+            raise BatchError(
+                "max_tokens needs each row's length, but the rows hold no sequence of numbers. "
+                "Tokenise them first, pass lengths=, or use batch_size=."
+            )
+        places: Any = np.arange(len(sizes))
+        if random is not None and isinstance(self.source, Stream):
+            places = random.permutation(places)
+        if self.sort:
+            # Stable, so rows of one length stay in their shuffled order and meet other rows each epoch.
+            keys = sizes[places, 0] * (sizes[:, 1].max() + 1) + sizes[places, 1]
+            places = places[np.argsort(-keys, kind="stable")]
+        bounds = self.budget.cut(sizes[places])
+        batches = [places[start:stop] for start, stop in pairwise(bounds)]
+        if random is not None and self.sort:
+            return [batches[index] for index in random.permutation(len(batches))]
+        if self.order == "input":
+            return sorted(batches, key=np.min)
+        return [batches[-1], *batches[:-1]] if self.order == "probe" else batches

@@ -1,0 +1,195 @@
+"""The kinds of data that rows come from, behind two interfaces: by index, and as a stream."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from torch.utils.data import DataLoader, IterableDataset
+
+from batchloom.batching.reading import ARROW_TABLES, Rows
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import offsets_of
+from batchloom.core.tree import Children, Path, walk
+
+# Taking rows from one chunk is several times quicker, so smaller tables are copied into one. Larger ones stay where
+# they are, which is usually a memory-mapped file.
+_COMBINE_BELOW_BYTES = 256 * 2**20
+_COPY_BLOCK_ROWS = 4096
+
+
+class IndexedRows:
+    """A list, or any map-style dataset."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def take(self, ids: list[int]) -> Rows:
+        if getattr(self.data, "__getitems__", None) is not None:
+            return self.data.__getitems__(ids)
+        return [self.data[index] for index in ids]
+
+    def span(self, start: int, stop: int) -> Rows:
+        return self.data[start:stop] if type(self.data) is list else self.take(list(range(start, stop)))
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether rows are at hand, so that reading them all at once costs nothing."""
+        return type(self.data) in (list, tuple)
+
+
+class ArrowRows(IndexedRows):
+    """An Arrow table."""
+
+    in_memory = True
+
+    @cached_property
+    def _chunks(self) -> list[pa.RecordBatch]:
+        table = pa.table(self.data)
+        small = table.get_total_buffer_size() < _COMBINE_BELOW_BYTES
+        return list((table.combine_chunks() if small else table).to_batches())
+
+    @cached_property
+    def _starts(self) -> Any:
+        return offsets_of(np.array([len(chunk) for chunk in self._chunks], np.int64))
+
+    def take(self, ids: list[int]) -> Rows:
+        chunks, indices = self._chunks, np.array(ids, np.int64)
+        if len(chunks) == 1:
+            return chunks[0].take(indices)
+        # `Table.take` would first join all the chunks, for every batch.
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        places = zip(owners.tolist(), (indices - self._starts[owners]).tolist(), strict=True)
+        return pa.Table.from_batches([chunks[owner].slice(row, 1) for owner, row in places]).combine_chunks()
+
+    def span(self, start: int, stop: int) -> Rows:
+        return self.data.slice(start, stop - start)
+
+
+class DatasetRows(IndexedRows):
+    """A large `datasets.Dataset` in the Arrow format, which applies the index left by `shuffle` or `select`."""
+
+    def take(self, ids: list[int]) -> Rows:
+        return self.data[ids].combine_chunks()
+
+    def span(self, start: int, stop: int) -> Rows:
+        return self.data[start:stop]
+
+
+class Stream:
+    """Any iterable of rows, or of Arrow tables."""
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        self.data = data
+        self._started = False
+
+    def open(self) -> StreamReader:
+        if self._started and isinstance(self.data, (Iterator, pa.RecordBatchReader)):
+            raise BatchError(
+                "the data is an iterator that has been read already, so its rows are gone. "
+                "To read it again, pass an object whose __iter__ starts from the first row."
+            )
+        self._started = True
+        return StreamReader(iter(self.data))
+
+
+class StreamReader:
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+        self._rest: list[pa.Table] = []
+
+    def read(self, size: int) -> IndexedRows:
+        """The next `size` rows; fewer only at the end."""
+        rows: list[Any] = []
+        tables, self._rest = self._rest, []
+        held = sum(map(len, tables))
+        while held < size and (item := next(self._items, _END)) is not _END:
+            if isinstance(item, ARROW_TABLES):
+                tables.append(pa.table(item))
+                held += len(item)
+            else:
+                # A generator may yield one dict again and again, changing it in between.
+                rows.append(item.copy() if type(item) is dict else item)
+                held += 1
+        if rows and tables:
+            raise BatchError("the stream yields both rows and Arrow tables. Yield one kind only.")
+        if not tables:
+            return IndexedRows(rows)
+        table = pa.concat_tables(tables, promote_options="permissive")
+        self._rest = [table.slice(size)] if held > size else []
+        return ArrowRows(table.slice(0, size))
+
+
+_END = object()
+Source = IndexedRows | Stream
+
+
+def open_source(data: Any) -> Source:
+    """The source for anything that `loader` and `evaluate` take as data."""
+    _refuse_non_rows(data)
+    if isinstance(data, ARROW_TABLES):
+        return ArrowRows(data)
+    if _is_instance(data, "datasets", "Dataset"):
+        return _open_dataset(data)
+    if _is_instance(data, "pandas", "DataFrame"):
+        return ArrowRows(pa.Table.from_pandas(data, preserve_index=False))
+    is_stream = isinstance(data, IterableDataset) or _is_instance(data, "datasets", "IterableDataset")
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream:
+        return IndexedRows(data)
+    if isinstance(data, Iterable):
+        return Stream(data)
+    raise BatchError(f"data must be a list, a dataset, an Arrow table or an iterable, but got a {type(data).__name__}.")
+
+
+def _is_instance(data: Any, module: str, name: str) -> bool:
+    """`isinstance` for an optional package: if it was never imported, nothing is an instance of its classes."""
+    return module in sys.modules and isinstance(data, getattr(sys.modules[module], name))
+
+
+def _refuse_non_rows(data: Any) -> None:
+    if isinstance(data, (str, bytes, os.PathLike)):
+        raise BatchError(f"data must be rows, but got the path or text {data!r}. Load it first.")
+    if isinstance(data, DataLoader):
+        raise BatchError(
+            "data must be rows, but got a DataLoader, which yields batches. Pass the data it was made from."
+        )
+    if isinstance(data, Mapping):
+        raise BatchError(
+            f"data must be rows, but got a mapping with the keys {list(data)[:8]}. "
+            "If these are splits, pass one of them; if they are columns, pass pyarrow.table(dict(data))."
+        )
+
+
+def _open_dataset(dataset: Any) -> IndexedRows:
+    layout = dataset.format
+    if layout["type"] in ("custom", "pandas", "polars") or layout["format_kwargs"] or _needs_decoding(dataset.features):
+        return IndexedRows(dataset if layout["type"] not in ("pandas", "polars") else dataset.with_format(None))
+    if not layout["output_all_columns"] and layout["columns"] != dataset.column_names:
+        dataset = dataset.select_columns(layout["columns"])
+    arrow = dataset.with_format("arrow")
+    share = len(dataset) / max(len(dataset.data), 1)
+    if dataset.data.table.get_total_buffer_size() * share >= _COMBINE_BELOW_BYTES:
+        return DatasetRows(arrow)
+    blocks = range(0, max(len(dataset), 1), _COPY_BLOCK_ROWS)
+    return ArrowRows(pa.concat_tables(arrow[start : start + _COPY_BLOCK_ROWS].combine_chunks() for start in blocks))
+
+
+def _needs_decoding(features: Any) -> bool:
+    """Whether any feature, such as an image or audio, is stored in another form than rows show it in."""
+
+    def split(_: Path, feature: Any) -> Children:
+        if isinstance(feature, Mapping):
+            return feature.items()
+        if isinstance(feature, list):
+            return enumerate(feature)
+        return [("item", feature.feature)] if hasattr(feature, "feature") else None
+
+    return any(hasattr(feature, "decode_example") for _, feature in walk(features, split))

@@ -1,0 +1,83 @@
+"""Metrics and kept outputs for a whole dataset."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from batchloom.loading.sizes import Lengths
+from batchloom.results.chunk import Chunk
+from batchloom.results.results import Results
+from batchloom.running.axes import Declared
+from batchloom.running.engine import Choice, Request, Step
+from batchloom.running.loss import LossFunction
+from batchloom.running.metrics import Metrics
+from batchloom.running.run import Options, Run, kept_names
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    collator: Callable[[Any], Any] | None = None,
+    *,
+    keep: str | Iterable[str] | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    step: Step | None = None,
+    loss: LossFunction | Literal[False] | None = None,
+    predictions: Choice = None,
+    targets: Choice = None,
+    axes: Declared | None = None,
+    check: bool = True,
+    max_tokens: int | None = None,
+    batch_size: int | None = None,
+    lengths: Lengths = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    num_workers: int = 0,
+    progress: bool | None = None,
+) -> Results:
+    """Run a model over data. Each row's result, and each metric, is what it would be had every row run alone.
+
+        results = evaluate(model, dataset, Collator(tokenizer), keep=["logits"], metrics={"f1": f1})
+        results.metrics["loss"], results[17]["logits"]
+
+    Args:
+        model: Any `nn.Module`, or anything that `step` can call.
+        data: As for `loader`.
+        collator: A `Collator`, or another `collate_fn` that returns a mapping.
+        keep: Outputs to keep for each row, and input fields to carry along. Nothing by default.
+        metrics: By name: functions of the finished `Results`, or objects with `update` and `compute`.
+        step: `step(model, batch)` returns any tree of outputs. By default, the model's `forward`.
+        loss: `loss(outputs, batch)` returns each row's `(sum, weight)`. `False` computes no loss.
+        predictions: What metric objects get first: a name, or a function of `(outputs, batch)`. By default `logits`.
+        targets: What they get second. By default `labels`.
+        axes: Output axes by output name, such as `("row", "input_ids", None)`, in place of the probe's findings.
+        check: Run a row again alone, and warn if its results differ.
+        max_tokens: The most tokens in a batch, padding included. By default a budget that suits the device.
+        batch_size: The most rows in a batch.
+        lengths: As for `loader`.
+        device: Where to run. By default where the model is; it is back there afterwards.
+        dtype: The float dtype to run in. The model's own weights are back afterwards, unrounded.
+        num_workers: Processes that fetch and collate rows.
+        progress: Show a progress bar on standard error. By default only on a terminal or in a notebook.
+    """
+    started = time.perf_counter()
+    scorer = Metrics(metrics)
+    request = Request(
+        kept_names(keep or ()), loss is not False, loss or None, bool(scorer.objects), predictions, targets
+    )
+    options = Options(step, axes, check, max_tokens, batch_size, lengths, device, dtype, num_workers, progress)
+    chunks: list[Chunk] = []
+    run = Run(model, data, collator, request, options, scorer, chunks.append if request.keep else lambda _: None)
+    with run.borrowed.active():
+        for _ in run.batches():
+            pass
+        tally = run.runner.tally
+        results = Results(chunks, tally.rows)
+        results.metrics.update(tally.metrics())
+        scorer.finish(results)
+    results.stats.update(tally.stats(), seconds=time.perf_counter() - started)
+    return results

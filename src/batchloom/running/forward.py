@@ -1,0 +1,80 @@
+"""The default step."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS, LABELS, MASK
+from batchloom.core.errors import BatchError, warn
+from batchloom.running.model import config_value, is_transformers_model, parameters_of, unwrap
+from batchloom.running.outputs import CACHE_NAMES
+
+# A wrapper that takes `**kwargs` hands them to a model that needs these, whether or not it names them.
+_ALWAYS_WANTED = (IDS, MASK, LABELS, "token_type_ids", "position_ids")
+
+
+class Forward:
+    """Calls the model with the fields that its `forward` names, and asks it for the outputs that are kept.
+
+    Args:
+        names: What is kept or scored. Input fields among them are not reported as left out.
+        wants_loss: Without it, labels are held back from a model that would only compute a loss from them.
+    """
+
+    def __init__(self, model: Any, names: Collection[str], wants_loss: bool) -> None:
+        inner = unwrap(model)
+        if not callable(inner):
+            raise BatchError(f"the model must be callable, but it is a {type(model).__name__}. Pass a step= to use it.")
+        self._named, has_kwargs = parameters_of(getattr(inner, "forward", inner))
+        is_stock = is_transformers_model(inner)
+        self._takes_all = has_kwargs and not self._named
+        self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
+        if is_stock and not wants_loss and not config_value(inner, "is_encoder_decoder"):
+            self._accepted.discard(LABELS)
+        roots = {name.partition(".")[0] for name in names}
+        self._quiet = {LABELS, "special_tokens_mask", *roots}
+        if is_stock:  # Tokenizers give these to models that have no use for them.
+            self._quiet.add("token_type_ids")
+        self._options: dict[str, bool] = {}
+        for output in ("hidden_states", "attentions"):
+            if any(root.endswith(output) for root in roots) and (
+                f"output_{output}" in self._named or (has_kwargs and (is_stock or _holds_stock_model(inner)))
+            ):
+                self._options[f"output_{output}"] = True
+        if "router_logits" in roots and is_stock:
+            self._options["output_router_logits"] = True
+        if "use_cache" in self._named:
+            self._options["use_cache"] = not roots.isdisjoint(CACHE_NAMES)
+        if is_stock and config_value(inner, "return_dict") is False:
+            self._options["return_dict"] = True
+
+    def __call__(self, model: Any, batch: Batch) -> Any:
+        inputs = {name: value for name, value in batch.items() if self._takes_all or name in self._accepted}
+        missing = [name for name, p in self._named.items() if p.default is p.empty and name not in inputs]
+        made = {path[0] for path, placement in batch.known_placements.items() if placement.derived and len(path) == 1}
+        left_out = [name for name in batch if name not in inputs and name not in made]
+        if missing == ["batch"]:
+            return model(batch)
+        spare = [name for name in left_out if name != LABELS]
+        spare = spare if len(spare) == 1 else [name for name in spare if name not in self._quiet]
+        if len(missing) == 1 and len(spare) == 1 and not inputs:  # As in `nn.Sequential`: one input, by position.
+            return model(batch[spare[0]])
+        if missing or not inputs:
+            raise StepError(
+                f"the model's forward takes {missing or list(self._named)[:6]}, but the batch has the fields "
+                f"{list(batch)} and the meta fields {list(batch.meta)}. Rename or tokenise the fields, or pass a step=."
+            )
+        if unreported := [name for name in left_out if name not in self._quiet]:
+            self._quiet.update(unreported)
+            warn(f"the fields {unreported} were left out, since the model's forward does not name them.")
+        return model(**{**self._options, **inputs})
+
+
+class StepError(BatchError):
+    """The step cannot run on this data at all, so there is no one row to look for."""
+
+
+def _holds_stock_model(model: Any) -> bool:
+    return any(map(is_transformers_model, model.modules())) if hasattr(model, "modules") else False

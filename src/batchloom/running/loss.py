@@ -1,0 +1,170 @@
+"""Each row's loss as a sum and a weight, so that the total does not depend on how rows were batched."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.running.forward import StepError
+
+LossFunction = Callable[[Any, Batch], tuple[Any, Any]]
+Terms = dict[str, Any]
+
+# Up to this many classes, logits are widened to float64. For a vocabulary that would double the largest tensor.
+_DOUBLE_UP_TO = 1024
+_SLICE_ELEMENTS = 2**22
+OWN, GIVEN, SCORED = "own", "given", "scored"
+
+
+class RowLoss(NamedTuple):
+    """float64, one entry a row. `form` names the formula, or is `None` where that is not known."""
+
+    sums: torch.Tensor
+    weights: torch.Tensor
+    form: str | None
+
+
+def loss_terms(returned: Any, outputs: Mapping[str, Any], batch: Batch, function: LossFunction | None) -> Terms:
+    """On the device, without waiting for it: the model's own loss, and each known loss that the shapes allow."""
+    if function is not None:
+        return {GIVEN: _call(function, returned, batch)}
+    own, logits, labels = outputs.get("loss"), outputs.get("logits"), batch.get(LABELS)
+    terms: Terms = {} if own is None else {OWN: torch.as_tensor(own)}
+    if not torch.is_tensor(labels) or len(labels) != batch.num_rows:
+        return terms
+    real = _real_labels(batch)
+    if own is not None:
+        terms[SCORED] = real
+    if torch.is_tensor(logits) and logits.is_floating_point():
+        logits = logits.unsqueeze(0) if logits.ndim == 0 else logits
+        labels, real = labels.to(logits.device), real.to(logits.device)
+        terms.update(_known_losses(logits, labels, real, batch, checked=own is not None))
+    return terms
+
+
+def _call(function: LossFunction, returned: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    pair = function(returned, batch)
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise StepError(f"loss= must return each row's (sum, weight), but it returned a {type(pair).__name__}.")
+    sums, weights = (part if torch.is_tensor(part) else torch.tensor(part, dtype=torch.float64) for part in pair)
+    if sums.shape != (batch.num_rows,) or weights.shape not in (sums.shape, ()):
+        raise StepError(
+            f"loss= must return a sum and a weight for each of the {batch.num_rows} rows, but they have the shapes "
+            f"{tuple(sums.shape)} and {tuple(weights.shape)}. Reduce over every axis but the first."
+        )
+    return sums, weights.expand(sums.shape)
+
+
+def _real_labels(batch: Batch) -> torch.Tensor:
+    labels, placement = batch.placements()[(LABELS,)]
+    if not labels.is_floating_point() and placement.pad == IGNORE:
+        return labels != IGNORE
+    real = placement.mask()
+    if placement.present is not None:
+        real[~placement.present] = False
+    return torch.from_numpy(real).to(labels.device) & (labels != IGNORE)
+
+
+def _known_losses(
+    logits: torch.Tensor, labels: torch.Tensor, real: torch.Tensor, batch: Batch, checked: bool
+) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Each position's loss and whether it counts. With no loss to check against, only cross-entropy is assumed."""
+    found = {}
+    is_index = not labels.is_floating_point() and labels.dtype != torch.bool
+    if is_index and labels.shape == (*logits.shape[:-1], 1) and logits.shape[-1] > 1:
+        labels, real = labels[..., 0], real[..., 0]
+    if is_index and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1:
+        targets = {"cross-entropy": torch.where(real, labels.long(), IGNORE)}
+        if labels.ndim == 2 and checked:
+            targets["next-token cross-entropy"] = functional.pad(targets["cross-entropy"][:, 1:], (0, 1), value=IGNORE)
+        normaliser = log_normaliser(logits)
+        for form, wanted in targets.items():
+            found[form] = -log_probabilities(logits, wanted, normaliser), wanted != IGNORE
+    elif checked and logits.numel() == labels.numel() and logits.squeeze().shape == labels.squeeze().shape:
+        scores = _widen(logits).reshape(labels.shape)
+        values = labels.to(scores.dtype)
+        found["squared error"] = (scores - values) ** 2, real
+        found["binary cross-entropy"] = (
+            functional.binary_cross_entropy_with_logits(scores, values, reduction="none"),
+            real,
+        )
+        if labels.ndim > 1 and labels.shape[-1] > 1:
+            found["soft cross-entropy"] = -values * scores.log_softmax(-1) * labels.shape[-1], real
+    return found
+
+
+def _widen(logits: torch.Tensor) -> torch.Tensor:
+    is_small = logits.shape[-1] <= _DOUBLE_UP_TO and logits.device.type != "mps"
+    return logits.double() if is_small or logits.dtype == torch.float64 else logits.float()
+
+
+def log_normaliser(logits: torch.Tensor) -> torch.Tensor:
+    """`logsumexp` of the last axis, a slice at a time, so that no second tensor of the logits' size is made."""
+    slices = torch.split(logits.reshape(-1, logits.shape[-1]), max(_SLICE_ELEMENTS // logits.shape[-1], 1))
+    return torch.cat([_widen(part).logsumexp(-1) for part in slices]).view(logits.shape[:-1])
+
+
+def log_probabilities(logits: torch.Tensor, targets: torch.Tensor, normaliser: torch.Tensor) -> torch.Tensor:
+    """Of each target. One that is no class gives NaN, which is then reported, where indexing would crash a GPU."""
+    safe = targets.clamp(0, logits.shape[-1] - 1)
+    picked = logits.gather(-1, safe.unsqueeze(-1)).squeeze(-1).to(normaliser.dtype)
+    return torch.where(safe == targets, picked - normaliser, math.nan)
+
+
+def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
+    """On the host: the rows' losses, or `None` if it takes a batch of one row to know them."""
+    if GIVEN in terms:
+        sums, weights = terms[GIVEN]
+        return RowLoss(sums.double(), weights.double(), GIVEN)
+    own = terms.get(OWN)
+    known = [_by_row(term[0], term[1], form) for form, term in terms.items() if form not in (OWN, SCORED)]
+    if own is None:
+        return known[0]
+    if own.numel() == 1 and (own.ndim == 0 or batch.num_rows > 1 or known):
+        closest = min(known, key=lambda loss: _gap(loss, float(own)), default=None)
+        precision = torch.finfo(own.dtype).eps if own.is_floating_point() else 0
+        if closest is not None and _gap(closest, float(own)) <= max(4 * precision, 1e-5):
+            return closest
+    scored = terms.get(SCORED, torch.ones(batch.num_rows, dtype=torch.bool))
+    if own.ndim > 1 and own.shape == scored.shape:
+        return _by_row(own, scored, OWN)
+    if own.shape == (batch.num_rows,):
+        means, form = own.double(), OWN
+    elif batch.num_rows == 1:
+        means, form = own.double().mean().reshape(1), None
+    else:
+        return None
+    weights = scored.reshape(batch.num_rows, -1).sum(1).double()
+    return RowLoss(torch.where(weights > 0, means * weights, 0), weights, form)
+
+
+def _by_row(losses: torch.Tensor, counts: torch.Tensor, form: str) -> RowLoss:
+    rows = len(losses)
+    sums = torch.where(counts, losses.double(), 0).reshape(rows, losses.numel() // rows).sum(1)
+    return RowLoss(sums, counts.reshape(rows, counts.numel() // rows).sum(1).double(), form)
+
+
+def _gap(loss: RowLoss, own: float) -> float:
+    """How far the batch's mean is from the model's own. With nothing to score, models give NaN or 0."""
+    if not loss.weights.any():
+        return 0.0 if math.isnan(own) or own == 0 else math.inf
+    mean = float(loss.sums.sum() / loss.weights.sum())
+    if mean == own or (math.isnan(mean) and math.isnan(own)):
+        return 0.0
+    gap = abs(mean - own) / max(abs(own), 0.1)
+    return math.inf if math.isnan(gap) else gap
+
+
+def copies_input(batch: Batch) -> bool:
+    """Whether the labels are the input ids, as for a causal model, whose loss shifts them."""
+    labels, ids = batch.get(LABELS), batch.get(IDS)
+    if not (torch.is_tensor(labels) and torch.is_tensor(ids) and labels.ndim == 2 and labels.shape == ids.shape):
+        return False
+    scored = labels != IGNORE
+    return bool(scored.sum() > 3 and (labels == ids)[scored].all())

@@ -1,0 +1,144 @@
+"""Looking inside a model, and leaving it as it was found."""
+
+from __future__ import annotations
+
+import inspect
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from batchloom.core.errors import BatchError
+
+
+def unwrap(model: Any) -> Any:
+    """The module whose `forward` names the inputs, inside `torch.compile`, DDP, PEFT and the like."""
+    while isinstance(model, nn.Module):
+        children = list(model.children())
+        if callable(getattr(type(model), "get_base_model", None)):
+            inner = model.get_base_model()  # type: ignore[operator]
+        elif len(children) == 1 and _passes_through(model, children[0]):
+            inner = children[0]
+        else:
+            break
+        if inner is model:
+            break
+        model = inner
+    return model
+
+
+def _passes_through(model: nn.Module, child: nn.Module) -> bool:
+    named, _ = parameters_of(type(model).forward)
+    is_wrapper = type(model).__module__.startswith("torch.") or hasattr(child, "config")
+    return is_wrapper and list(named) == ["self"]
+
+
+def parameters_of(function: Any) -> tuple[dict[str, inspect.Parameter], bool]:
+    """A function's named parameters, and whether it also takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    return named, any(p.kind == p.VAR_KEYWORD for p in parameters)
+
+
+def is_transformers_model(model: Any) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def config_value(model: Any, name: str) -> Any:
+    return getattr(getattr(unwrap(model), "config", None), name, None)
+
+
+def context_length(model: Any) -> int | None:
+    """The most tokens that the model has positions for, if it says."""
+    limit = config_value(model, "max_position_embeddings")
+    if not isinstance(limit, int) or limit <= 0:
+        return None
+    # RoBERTa and its kin count positions from just after the pad id.
+    embeddings = getattr(getattr(unwrap(model), "base_model", None), "embeddings", None)
+    offset = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return limit if offset is None else limit - int(offset) - 1
+
+
+def vocabulary_size(model: Any) -> int | None:
+    try:
+        size = unwrap(model).get_input_embeddings().num_embeddings
+    except (AttributeError, NotImplementedError):
+        return None
+    return int(size)
+
+
+class Borrowed:
+    """A model on loan: inside `active()` it is in eval mode, on the device and in the dtype that were asked for.
+
+    Outside, the model and the global random state are as the caller left them. `predict` goes in and out for each
+    batch, since the caller's own code runs in between.
+    """
+
+    def __init__(self, model: Any, device: torch.device | str | int | None, dtype: torch.dtype | None) -> None:
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise BatchError(f"dtype= takes a floating torch dtype such as torch.bfloat16, but got {dtype!r}.")
+        is_module = isinstance(model, nn.Module)
+        self._modules = list(model.modules()) if is_module else []
+        named = list(chain(model.named_parameters(), model.named_buffers())) if is_module else []
+        home = next((tensor.device for _, tensor in named if not tensor.is_meta), torch.device("cpu"))
+        self.device = home if device is None else torch.empty(0, device=device).device
+        own_dtype = next((tensor.dtype for _, tensor in named if tensor.is_floating_point()), torch.float32)
+        # A float32 model gets inputs as they are, since it may want some of them in float64.
+        self.input_dtype = dtype or (None if own_dtype == torch.float32 else own_dtype)
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for name, tensor in named if device is not None or dtype is not None else []:
+            # Rotary frequencies in half precision would shift every position.
+            casts = tensor.is_floating_point() and not name.endswith("inv_freq")
+            copy = tensor.detach().to(device=None if device is None else self.device, dtype=dtype if casts else None)
+            if (copy.device, copy.dtype) != (tensor.device, tensor.dtype):
+                self._copies.append((tensor, copy))
+        self._random_state: Any = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        training = [module for module in self._modules if module.training]
+        originals = [tensor.data for tensor, _ in self._copies]
+        callers_state = self._get_random_state()
+        try:
+            if self._random_state is not None:
+                self._set_random_state(self._random_state)
+            if training:
+                self._modules[0].eval()
+            for tensor, copy in self._copies:
+                tensor.data = copy
+            with torch.no_grad():  # `inference_mode` would leave tensors behind that later training cannot use.
+                yield
+        finally:
+            for (tensor, _), original in zip(self._copies, originals, strict=True):
+                tensor.data = original
+            self._restore_modes(training)
+            self._random_state = self._get_random_state()
+            self._set_random_state(callers_state)
+
+    def _restore_modes(self, training: list[nn.Module]) -> None:
+        """Through `train()`, which some modules override, and then one by one, for models that are part frozen."""
+        if training:
+            self._modules[0].train(training[0] is self._modules[0])
+            were_training = set(training)
+            for module in self._modules:
+                if module.training != (module in were_training):
+                    module.train(module in were_training)
+
+    def _get_random_state(self) -> Any:
+        on_device = None if self.device.type in ("cpu", "meta") else self._backend().get_rng_state(self.device)
+        return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
+
+    def _set_random_state(self, state: Any) -> None:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        torch.set_rng_state(state[2])
+        if state[3] is not None:
+            self._backend().set_rng_state(state[3], self.device)
+
+    def _backend(self) -> Any:
+        return torch.get_device_module(self.device)

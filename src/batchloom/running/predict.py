@@ -1,0 +1,84 @@
+"""Each row's outputs, lazily and in input order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from batchloom.loading.sizes import Lengths
+from batchloom.results.chunk import Chunk, cell_bytes
+from batchloom.running.axes import Declared
+from batchloom.running.engine import LOSS_NAMES, Request, Step
+from batchloom.running.loss import LossFunction
+from batchloom.running.metrics import Metrics
+from batchloom.running.run import Options, Run, kept_names
+
+_FIRST_WINDOW_ROWS, _MOST_WINDOW_ROWS = 64, 2048
+_WINDOW_BYTES = 128 * 2**20
+
+
+def predict(
+    model: Any,
+    data: Any,
+    collator: Callable[[Any], Any] | None = None,
+    *,
+    keep: str | Iterable[str] | None = None,
+    step: Step | None = None,
+    loss: LossFunction | None = None,
+    axes: Declared | None = None,
+    check: bool = True,
+    max_tokens: int | None = None,
+    batch_size: int | None = None,
+    lengths: Lengths = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    num_workers: int = 0,
+    progress: bool | None = None,
+) -> Iterator[dict[str, Any]]:
+    """Yield one dict for each row, in input order and in bounded memory.
+
+        for row in predict(model, stream, Collator(tokenizer), keep=["logits"]):
+            print(row["row_id"], row["logits"].argmax())
+
+    The options are those of `evaluate`. Without `keep`, every output is kept but the loss and caches.
+    """
+    names = None if keep is None else kept_names(keep)
+    request = Request(names, any(name in LOSS_NAMES for name in names or ()), loss)
+    options = Options(step, axes, check, max_tokens, batch_size, lengths, device, dtype, num_workers, progress)
+    waiting = _Reorder()
+    return _rows(Run(model, data, collator, request, options, Metrics(None), waiting.add, waiting.window), waiting)
+
+
+def _rows(run: Run, waiting: _Reorder) -> Iterator[dict[str, Any]]:
+    with closing(run.batches()) as batches:
+        finished = False
+        while not finished:
+            with run.borrowed.active():
+                finished = next(batches, True) is True
+            yield from waiting.ready()
+
+
+class _Reorder:
+    """Holds finished rows until those before them are out. Its size is set by the plan's window."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, tuple[Chunk, int]] = {}
+        self._next_row = self._rows_seen = self._bytes_seen = 0
+
+    def add(self, chunk: Chunk) -> None:
+        self._places.update((row, (chunk, position)) for position, row in enumerate(chunk.row_ids.tolist()))
+        self._rows_seen += len(chunk.row_ids)
+        self._bytes_seen += sum(map(cell_bytes, chunk.columns.values()))
+
+    def ready(self) -> Iterator[dict[str, Any]]:
+        while (place := self._places.pop(self._next_row, None)) is not None:
+            yield {"row_id": self._next_row, **place[0].row(place[1])}
+            self._next_row += 1
+
+    def window(self) -> int:
+        """Small at first, for an early first row; then as wide as memory allows, for less padding."""
+        fitting = _WINDOW_BYTES * self._rows_seen // max(self._bytes_seen, 1) if self._rows_seen else _FIRST_WINDOW_ROWS
+        return max(min(fitting, _MOST_WINDOW_ROWS, max(4 * self._rows_seen, _FIRST_WINDOW_ROWS)), 8)

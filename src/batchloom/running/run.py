@@ -1,0 +1,122 @@
+"""What `evaluate` and `predict` share: their options, and the path from the data to a runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from batchloom.core.errors import BatchError, require_positive
+from batchloom.loading.fetching import RowFetcher
+from batchloom.loading.plan import Budget, Plan
+from batchloom.loading.sizes import Lengths, Ruler, check_lengths
+from batchloom.loading.sources import IndexedRows, open_source
+from batchloom.loading.watch import Watch
+from batchloom.results.chunk import Chunk
+from batchloom.running.axes import Declared, check_declared
+from batchloom.running.engine import Engine, Request, Step
+from batchloom.running.forward import Forward
+from batchloom.running.inspector import Inspector
+from batchloom.running.metrics import Metrics
+from batchloom.running.model import Borrowed
+from batchloom.running.runner import Runner
+from batchloom.running.transfer import transfer_for
+from batchloom.running.work import MakeWork, Work, for_evaluation
+
+
+@dataclass(frozen=True)
+class Options:
+    step: Step | None
+    axes: Declared | None
+    check: bool
+    max_tokens: int | None
+    batch_size: int | None
+    lengths: Lengths
+    device: torch.device | str | int | None
+    dtype: torch.dtype | None
+    num_workers: int
+    progress: bool | None
+
+
+def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
+    names = (keep,) if isinstance(keep, str) else tuple(keep)
+    if not all(isinstance(name, str) for name in names):
+        raise BatchError(f"keep= takes a list of names, but got {keep!r}.")
+    return tuple(dict.fromkeys(names))
+
+
+def default_budget(device: torch.device, ruler: Ruler) -> Budget:
+    """On a CPU, batches that outgrow its caches are slower; a GPU needs far more to be busy."""
+    if not ruler.saw_tokens:
+        return Budget(None, 32 if device.type == "cpu" else 128)
+    if device.type != "cpu":
+        return Budget(16384, None, batch_cost=4096)
+    threads = torch.get_num_threads()
+    return Budget(max(1024, 128 * threads), None, batch_cost=32 * threads)
+
+
+class Run:
+    """One pass of a model over data. Bad options are refused here, before any row is read."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        collator: Any,
+        request: Request,
+        options: Options,
+        metrics: Metrics,
+        emit: Callable[[Chunk], None],
+        window: Callable[[], int] | None = None,
+    ) -> None:
+        require_positive(max_tokens=options.max_tokens, batch_size=options.batch_size)
+        check_declared(options.axes or {})
+        self.source = open_source(data)
+        check_lengths(options.lengths, self.source)
+        self.borrowed = Borrowed(model, options.device, options.dtype)
+        self._options, self._emit = options, emit
+        self._collator = for_evaluation(collator, model)
+        self._make_work = MakeWork(self._collator, request.names())
+
+        device = self.borrowed.device
+        step = options.step or Forward(model, request.names(), request.wants_loss)
+        engine = Engine(model, step, request, transfer_for(device, self.borrowed.input_dtype))
+        self.runner = Runner(engine, Inspector(engine, options.axes or {}, options.check), metrics, self._finished)
+        given = options.max_tokens is not None or options.batch_size is not None
+        self._plan = Plan(
+            self.source,
+            Ruler(self._collator, options.lengths),
+            Budget(options.max_tokens, options.batch_size) if given else lambda ruler: default_budget(device, ruler),
+            sort=options.batch_size != 1,
+            order="probe" if window is None else "input",
+            window=window,
+        )
+
+    def _finished(self, chunk: Chunk) -> None:
+        self._emit(chunk)
+        self._bar.update(len(chunk.row_ids))
+
+    def batches(self) -> Generator[None, None, None]:
+        """Each item is one more batch set going. Advance it only inside `borrowed.active()`."""
+        loader: Iterable[Work] = DataLoader(
+            RowFetcher(self.source),
+            batch_sampler=self._plan,
+            collate_fn=self._make_work,
+            num_workers=self._options.num_workers,
+            generator=torch.Generator().manual_seed(0),
+        )
+        total = len(self.source) if isinstance(self.source, IndexedRows) else None
+        hidden = None if self._options.progress is None else not self._options.progress
+        watch = Watch(self._collator)
+        with tqdm(total=total, unit=" rows", disable=hidden, leave=False) as self._bar:
+            for work in loader:
+                watch.see(work.batch)
+                self.runner.submit(work)
+                yield
+            self.runner.flush()
+        watch.report()
+        self.runner.tally.report()

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "BATCHLOOM_DATA" not in os.environ:
+        pytest.skip("BATCHLOOM_DATA is not set; docs/benchmarks.md says what the folder holds")
+    return Path(os.environ["BATCHLOOM_DATA"])

@@ -1,0 +1,246 @@
+import math
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional
+
+import batchloom as bl
+from tests.support import Pooler, a_class, a_target, alone, assert_close, random_lengths, tags, tiny, token_rows
+
+every_size = pytest.mark.parametrize("size", [{}, {"batch_size": 1}, {"batch_size": 2}, {"max_tokens": 50}], ids=str)
+LENGTHS = random_lengths(13)
+
+
+def scored(row):
+    labels = row["labels"]
+    return sum(label != -100 for label in labels) if isinstance(labels, list) and type(labels[0]) is int else 1
+
+
+def reference_loss(model, rows, weight=scored):
+    rows = [row for row in rows if weight(row)]
+    return sum(alone(model, row)["loss"].item() * weight(row) for row in rows) / sum(map(weight, rows))
+
+
+def vector(rng, _):
+    return [float(rng.random() < 0.5) for _ in range(3)]
+
+
+@every_size
+@pytest.mark.parametrize(
+    ("head", "options", "label"),
+    [
+        ("ForSequenceClassification", {"num_labels": 3}, a_class),
+        ("ForSequenceClassification", {"num_labels": 3}, lambda rng, _: [rng.randrange(3)]),
+        ("ForSequenceClassification", {"num_labels": 1}, lambda rng, _: rng.random()),
+        ("ForSequenceClassification", {"num_labels": 3, "problem_type": "regression"}, vector),
+        ("ForSequenceClassification", {"num_labels": 3, "problem_type": "multi_label_classification"}, vector),
+        ("ForTokenClassification", {"num_labels": 3}, tags),
+    ],
+    ids=["classes", "classes in lists", "regression", "three outputs", "several labels", "tokens"],
+)
+def test_known_losses_equal_the_one_row_reference(head, options, label, size):
+    model, rows = tiny("bert", head, **options), token_rows(LENGTHS, labels=label)
+    results = bl.evaluate(model, rows, keep=["loss"], **size)
+    assert results.metrics == {"loss": pytest.approx(reference_loss(model, rows), rel=1e-5)}
+    expected = torch.stack([alone(model, row).loss for row in rows])
+    torch.testing.assert_close(results.padded("loss").float(), expected, equal_nan=True, rtol=1e-4, atol=1e-5)
+
+
+@every_size
+@pytest.mark.parametrize("how", ["logits", "function", "vector"])
+def test_e3_tokens_weigh_equally_and_an_ignored_row_weighs_nothing(size, how):
+    rows = [
+        {"cost": [4.0], "labels": [0]},
+        {"cost": [1.0] * 3, "labels": [0] * 3},
+        {"cost": [9.0] * 2, "labels": [-100] * 2},
+    ]
+
+    def step(_, batch):
+        logits = torch.stack([-batch["cost"], torch.log1p(-torch.exp(-batch["cost"]))], -1)
+        return {"logits": {"logits": logits}, "function": batch["cost"], "vector": {"loss": batch["cost"]}}[how]
+
+    def loss(costs, batch):
+        return (costs * (batch["labels"] != -100)).sum(1), (batch["labels"] != -100).sum(1)
+
+    results = bl.evaluate(None, rows, step=step, loss=loss if how == "function" else None, **size)
+    assert results.metrics["loss"] == pytest.approx(1.75)
+
+
+class OwnLoss(Pooler):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        logits = super().forward(input_ids, attention_mask)["logits"]
+        return {"logits": logits, "loss": functional.cross_entropy(logits, labels, **self.options)}
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.2}, {"weight": torch.tensor([1.0, 5.0, 0.2])}])
+@pytest.mark.parametrize("batch_size", [2, 13])
+def test_an_unrecognised_loss_is_taken_one_row_at_a_time(options, batch_size):
+    # The shortest rows share a class, so the first batch alone would pass for plain cross-entropy.
+    model, rows = OwnLoss(**options), token_rows(LENGTHS, labels=lambda rng, n: rng.randrange(3) * (n > 9))
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        results = bl.evaluate(model, rows, batch_size=batch_size)
+    assert results.metrics["loss"] == pytest.approx(reference_loss(model, rows), rel=1e-5)
+
+
+def test_soft_labels():
+    model, rows = OwnLoss(), token_rows(LENGTHS, labels=lambda rng, _: rng.sample([0.125, 0.25, 0.625], 3))
+    assert bl.evaluate(model, rows).metrics["loss"] == pytest.approx(reference_loss(model, rows), rel=1e-5)
+
+
+def test_a_bfloat16_loss_is_not_rounded_to_bfloat16():
+    model, rows = (
+        tiny("bert", "ForSequenceClassification", num_labels=3).bfloat16(),
+        token_rows(LENGTHS, labels=a_class),
+    )
+    results = bl.evaluate(model, rows, keep=["logits", "labels"])
+    expected = functional.cross_entropy(results.padded("logits").double(), results.padded("labels"))
+    assert results.metrics["loss"] == pytest.approx(expected.item(), rel=1e-12)
+
+
+@every_size
+def test_a_causal_models_loss_is_shifted(size):
+    model, rows = tiny("gpt2", "ForCausalLM"), [{**row, "labels": row["input_ids"]} for row in token_rows(LENGTHS)]
+    expected = reference_loss(model, rows, lambda row: len(row["labels"]) - 1)
+    assert bl.evaluate(model, rows, **size).metrics["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_no_loss_is_assumed_for_labels_that_may_need_shifting():
+    rows = [{**row, "labels": row["input_ids"]} for row in token_rows([5, 6])]
+    with pytest.warns(bl.BatchWarning, match="shifting"):
+        results = bl.evaluate(tiny("gpt2", "ForCausalLM"), rows, step=lambda model, batch: model(batch["input_ids"]))
+    assert results.metrics == {}
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_e9_a_nan_is_reported_with_its_row_and_stays_in_the_total(batch_size):
+    rows = token_rows(LENGTHS, labels=lambda rng, _: rng.random())
+    rows[7]["labels"] = math.nan
+    with pytest.warns(bl.BatchWarning, match="dataset row 7,"):
+        results = bl.evaluate(tiny("bert", "ForSequenceClassification", num_labels=1), rows, batch_size=batch_size)
+    assert math.isnan(results.metrics["loss"])
+    assert results.stats["nonfinite_loss_rows"] == [7]
+
+
+@every_size
+def test_rows_without_an_optional_label_weigh_nothing(size):
+    model, rows = tiny("bert", "ForSequenceClassification", num_labels=3), token_rows(LENGTHS, labels=a_class)
+    mixed = rows + token_rows([3, 30, 30])
+    metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=3)}
+    found = bl.evaluate(model, mixed, bl.Collator(fields={"labels": bl.Field(optional=True)}), metrics=metrics, **size)
+    assert found.metrics == pytest.approx(bl.evaluate(model, rows, metrics=metrics).metrics)
+
+
+@every_size
+@pytest.mark.parametrize("own_loss", [True, False])
+def test_too_few_token_labels_are_not_hidden_by_padding(size, own_loss):
+    rows = token_rows([4, 6, 6, 5, 7, 3], labels=lambda rng, n: [1] * n)
+    rows[3]["labels"].pop()
+    step = None if own_loss else lambda model, batch: model(batch["input_ids"], batch["attention_mask"])
+    with pytest.raises(bl.BatchError) as caught:
+        bl.evaluate(tiny("bert", "ForTokenClassification"), rows, step=step, **size)
+    assert (caught.value.field, caught.value.row) == ("labels", 3)
+
+
+def test_a_loss_function_must_answer_for_each_row():
+    with pytest.raises(bl.BatchError, match="each of the 2 rows"):
+        bl.evaluate(Pooler(), token_rows([3, 4]), loss=lambda outputs, _: (outputs["logits"].sum(), 1))
+
+
+@every_size
+def test_c9_an_absent_choice_never_wins(size):
+    def choices(rng, n):
+        return [a_target(rng, n) for _ in range(2 + n % 3)]
+
+    model, rows = (
+        tiny("bert", "ForMultipleChoice"),
+        token_rows(LENGTHS, input_ids=choices, labels=lambda rng, _: rng.randrange(2)),
+    )
+    logits = []
+    for row in rows:
+        pooled = torch.cat([alone(model.bert, {"input_ids": ids}).pooler_output for ids in row["input_ids"]])
+        logits.append(model.classifier(pooled)[:, 0].detach())
+    metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=4)}
+    results = bl.evaluate(model, rows, keep=["logits"], metrics=metrics, **size)
+    assert_close(results.column("logits"), logits)
+    pairs = [(scores, row["labels"]) for scores, row in zip(logits, rows, strict=True)]
+    assert results.metrics == pytest.approx(
+        {
+            "loss": sum(-scores.log_softmax(0)[label].item() for scores, label in pairs) / len(rows),
+            "accuracy": sum(scores.argmax().item() == label for scores, label in pairs) / len(rows),
+        },
+        rel=1e-5,
+    )
+
+
+def given_logits(_, batch):
+    return {"logits": batch["x"]}
+
+
+@every_size
+@pytest.mark.parametrize(
+    ("metric", "shape", "classes", "prepare"),
+    [
+        (torchmetrics.Accuracy("binary"), (), (2,), torch.sigmoid),
+        (torchmetrics.Accuracy("binary"), (1,), (2,), lambda x: x[:, 0].sigmoid()),
+        (torchmetrics.AUROC("binary"), (2,), (2,), lambda x: x.softmax(-1)[:, 1]),
+        (torchmetrics.AUROC("multiclass", num_classes=3), (3,), (3,), lambda x: x.softmax(-1)),
+        (torchmetrics.F1Score("multilabel", num_labels=3), (3,), (2, 3), torch.sigmoid),
+        (torchmetrics.MeanSquaredError(), (1,), (5,), lambda x: x[:, 0]),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_metric_objects_equal_one_call_on_all_rows(metric, shape, classes, prepare, size):
+    # Many logits lie between 0 and 1, where torchmetrics would take a small batch of them for probabilities.
+    logits, labels = torch.randn(40, *shape) * 0.5 + 0.4, torch.randint(classes[0], (40, *classes[1:]))
+    rows = [{"x": x, "label": label} for x, label in zip(logits, labels, strict=True)]
+    expected = metric.clone()(prepare(logits), labels).item()
+    assert bl.evaluate(None, rows, step=given_logits, metrics={"m": metric}, **size).metrics["m"] == pytest.approx(
+        expected
+    )
+
+
+def test_probabilities_are_not_squashed_again():
+    rows = [{"x": [x], "label": int(x > 0)} for x in (-2.0, -1.0, 1.0, 3.0)]
+    results = bl.evaluate(nn.Sigmoid(), rows, metrics={"accuracy": torchmetrics.Accuracy("binary")}, batch_size=2)
+    assert results.metrics == {"accuracy": 1.0}
+
+
+@every_size
+def test_token_metrics_see_no_padding_and_no_ignored_positions(size):
+    model, rows = tiny("bert", "ForTokenClassification", num_labels=3), token_rows(LENGTHS, labels=tags)
+    guesses = torch.cat([alone(model, row).logits[0].argmax(-1) for row in rows])
+    labels = torch.tensor([label for row in rows for label in row["labels"]])
+    metric = torchmetrics.ConfusionMatrix("multiclass", num_classes=3)
+    metric.update(torch.tensor([0]), torch.tensor([1]))
+    expected = torch.bincount((3 * labels + guesses)[labels != -100], minlength=9).view(3, 3).tolist()
+
+    for predictions in (None, lambda outputs, _: outputs.logits.argmax(-1)):
+        assert bl.evaluate(model, rows, metrics={"m": metric}, predictions=predictions, **size).metrics["m"] == expected
+    assert metric.compute().sum() == 1
+
+
+def test_metrics_may_take_other_fields_and_text():
+    rows = [{"x": 1, "said": said, "meant": "a b"} for said in ("a b", "a c")]
+    metrics = {"wer": torchmetrics.text.WordErrorRate()}
+    options = {"step": lambda _, batch: {"text": batch.meta["said"]}, "predictions": "text", "targets": "meant"}
+    assert bl.evaluate(None, rows, metrics=metrics, **options).metrics == {"wer": 0.25}
+
+
+def test_a_function_gets_the_finished_results():
+    rows = [{"x": [float(n)]} for n in range(5)]
+    metrics = {"last": lambda results: results.padded("logits")[-1, 0]}
+    assert bl.evaluate(None, rows, step=given_logits, keep=["logits"], metrics=metrics, batch_size=2).metrics == {
+        "last": 4.0
+    }
+
+
+def test_a_metric_without_targets_says_what_is_missing():
+    with pytest.raises(bl.BatchError, match="targets=") as caught:
+        bl.evaluate(Pooler(), token_rows([3]), metrics={"m": torchmetrics.Accuracy("multiclass", num_classes=3)})
+    assert caught.value.field == "labels"

@@ -1,0 +1,176 @@
+"""Tiny models, random rows, and the one-row-at-a-time reference. Nothing here uses batchloom."""
+
+import random
+
+import numpy as np
+import torch
+import transformers as tf
+from torch import nn
+
+VOCAB = 60
+POSITIONS = 64
+
+_BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+_CONFIGS = {
+    "bert": {**_BERT, "max_position_embeddings": POSITIONS},
+    "roberta": {**_BERT, "max_position_embeddings": POSITIONS + 1},
+    "llama": {**_BERT, "max_position_embeddings": POSITIONS, "num_key_value_heads": 1},
+    "mixtral": {**_BERT, "num_key_value_heads": 1, "num_local_experts": 3},
+    "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": POSITIONS},
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS},
+    "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24},
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0},
+    "bart": {
+        "d_model": 16,
+        "max_position_embeddings": POSITIONS,
+        "init_std": 0.3,
+        "decoder_start_token_id": 2,
+        "forced_eos_token_id": None,
+        **{
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in [("layers", 1), ("attention_heads", 2), ("ffn_dim", 24)]
+        },
+    },
+}
+
+
+def tiny(family, head="", attention="sdpa", **options):
+    """A random model whose weights are large enough for every input token to matter."""
+    torch.manual_seed(0)
+    shared = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
+    config = tf.AutoConfig.for_model(family, **{**shared, **_CONFIGS[family], **options})
+    attention = "eager" if family in ("t5", "xlnet") else attention
+    return getattr(tf, f"AutoModel{head}").from_config(config, attn_implementation=attention).eval()
+
+
+def token_rows(lengths, seed=0, **makers):
+    """Rows of random ids. Each maker is a function of `(random, length)` that gives one more field."""
+    rng = random.Random(seed)
+    return [
+        {
+            "input_ids": [rng.randrange(5, VOCAB) for _ in range(n)],
+            **{name: make(rng, n) for name, make in makers.items()},
+        }
+        for n in lengths
+    ]
+
+
+def random_lengths(number, most=20, seed=0):
+    rng = random.Random(seed)
+    return [rng.randint(1, most) for _ in range(number)]
+
+
+def a_class(rng, _):
+    return rng.randrange(3)
+
+
+def tags(rng, length):
+    return [rng.choice([0, 1, 2, -100]) for _ in range(length)]
+
+
+def a_target(rng, _):
+    return [rng.randrange(5, VOCAB) for _ in range(rng.randint(1, 9))]
+
+
+def alone(model, row, **options):
+    """The model's outputs for one row, with no padding and no collator."""
+    inputs = {"labels" if name == "label" else name: torch.tensor([value]) for name, value in row.items()}
+    with torch.no_grad():
+        return model(**inputs, **options)
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+def plain(value):
+    """Nested lists and dicts, for comparing with `==`."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    return value.tolist() if isinstance(value, (torch.Tensor, np.ndarray)) else value
+
+
+class Pooler(nn.Module):
+    """A plain module that masks its padding. `hidden` may equal a batch's width, to tempt a guess."""
+
+    def __init__(self, hidden=8):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCAB, hidden), nn.Linear(hidden, 3)
+
+    def forward(self, input_ids, attention_mask=None):
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        states = self.embed(input_ids)
+        pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+        return {"logits": self.head(pooled), "states": states, "pooled": pooled}
+
+
+def random_nested_rows(seed):
+    """Rows of one random schema, and the names of the fields that some rows lack. Floats are exact in float32."""
+    rng = random.Random(seed)
+    leaves = {
+        "int": lambda: rng.randint(-(2**40), 2**40),
+        "small": lambda: rng.randrange(100),
+        "float": lambda: rng.randint(-400, 400) / 8,
+        "bool": lambda: rng.random() < 0.5,
+        "str": lambda: rng.choice(["", "a", "NA", "é"]),
+    }
+    optional = []
+
+    def schema(name, depth):
+        if depth < 3 and (depth == 0 or rng.random() < 0.25):
+            parts = {
+                key: schema(f"{name}.{key}".lstrip("."), depth + 1) for key in rng.sample("abcde", rng.randint(1, 4))
+            }
+            return lambda first: {key: make(first) for key, make in parts.items()}
+        kind, ndim = rng.choice(list(leaves)), rng.randrange(4)
+        fixed = [None, *(rng.randint(1, 3) if kind == "float" else None for _ in range(3))]
+
+        def value(first, axis=0):
+            if axis == ndim:
+                return leaves[kind]()
+            return [value(first, axis + 1) for _ in range(fixed[axis] or rng.randint(first, 4))]
+
+        if rng.random() < 0.2:
+            optional.append(name)
+            return lambda first: value(first) if first or rng.random() < 0.6 else None
+        return value
+
+    make = schema("", 0)
+    rows = [make(row == 0) for row in range(rng.randint(1, 7))]
+    rng.shuffle(rows)
+    return rows, optional
+
+
+def save_classifier(folder, family="bert", **options):
+    """A tiny classifier with a real tokenizer, as `save_pretrained` leaves them."""
+    model, tokenizer = tiny(family, "ForSequenceClassification", **options), word_tokenizer()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def word_tokenizer(**options):
+    """A WordPiece tokenizer that spells every word out, one letter a token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = [
+        "[PAD]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "[UNK]",
+        *letters,
+        *(f"##{letter}" for letter in letters),
+        '"',
+        "é",
+        ",",
+    ]
+    backend = Tokenizer(models.WordPiece({word: id_ for id_, word in enumerate(words)}, unk_token="[UNK]"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    backend.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    specials = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "cls", "sep", "mask", "unk")}
+    return tf.PreTrainedTokenizerFast(tokenizer_object=backend, **{**specials, **options})
