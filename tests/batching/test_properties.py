@@ -1,3 +1,4 @@
+import contextlib
 import random
 
 import numpy as np
@@ -6,8 +7,9 @@ import pytest
 import torch
 
 import batchloom as bl
+from batchloom.batching.prepared import NotPlainError, PreparedTable
 from batchloom.core.tree import walk
-from tests.support import plain, random_nested_rows
+from tests.support import a_class, a_target, plain, random_nested_rows, tags, token_rows
 
 SEEDS = range(300)
 
@@ -89,3 +91,30 @@ def test_an_arrow_tensor_column_keeps_its_shape():
     assert plain(bl.collate(pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)}))) == {
         "x": values.tolist()
     }
+
+
+def test_a_loaders_batches_from_a_plain_table_are_the_collators():
+    prepared = 0
+    for seed in SEEDS:
+        rng = random.Random(seed)
+        makers = {
+            "attention_mask": lambda rng, n: [1] * n,
+            "labels": rng.choice([a_class, a_target, tags, lambda rng, _: rng.random()]),
+            "weights": lambda rng, n: [rng.random() for _ in range(n)],
+            "vector": lambda rng, _: [0.5, 0.25],
+            "flag": lambda rng, _: rng.random() < 0.5,
+            "text": lambda rng, n: "a" * n,
+        }
+        chosen = dict(rng.sample(list(makers.items()), rng.randint(0, 4)))
+        table = pa.Table.from_pylist(token_rows([3, *(rng.randint(0, 6) for _ in range(9))], seed, **chosen))
+        table = table.set_column(0, "input_ids", table["input_ids"].cast(pa.list_(pa.int8()))).slice(seed % 2)
+        collator = bl.Collator(
+            pad_id=300, padding_side=rng.choice(["left", "right"]), multiple_of=rng.choice([None, 4])
+        )
+        with contextlib.suppress(NotPlainError):
+            prepared += bool(PreparedTable(collator, table.to_batches()[0]))
+        for batch in bl.loader(table, collator, batch_size=rng.randint(1, 4), shuffle=True):
+            expected = collator(table.take(batch.row_ids))
+            torch.testing.assert_close(dict(batch), dict(expected), rtol=0, atol=0, msg=str(seed))
+            assert (batch.rows(), batch.meta) == (expected.rows(), expected.meta), seed
+    assert prepared > len(SEEDS) / 2

@@ -92,6 +92,13 @@ class Collator:
             self.objective.set_epoch(epoch)  # type: ignore[union-attr]
 
     def __call__(self, rows: Rows) -> Batch:
+        return self.apply_objective(self.pad(rows))
+
+    def apply_objective(self, batch: Batch) -> Batch:
+        return batch if self.objective is None else _apply(self.objective, batch)
+
+    def pad(self, rows: Rows) -> Batch:
+        """The batch before its objective."""
         rows = check_rows(rows)
         entries, meta = self._read(rows)
         align(entries, self.padding_side == "left", self.multiple_of or 1)
@@ -100,7 +107,7 @@ class Collator:
         batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
         if truncated and not caller_reports_truncation.get():
             warn(f"truncated {count(len(truncated), 'row')} of the batch to max_length={self.max_length}.")
-        return batch if self.objective is None else _apply(self.objective, batch)
+        return batch
 
     def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
         columns = dict(raw_columns(rows, self.fields))

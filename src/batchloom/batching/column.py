@@ -72,6 +72,8 @@ def varying_axes(column: Column, field: Field) -> tuple[int, ...]:
 
 def settle(column: Column, field: Field) -> tuple[Ragged, tuple[int, ...]]:
     """Check that only the permitted axes vary. Returns the rows and those axes."""
+    if field.shape is None and field.vary is None and (ndim := column.ragged.layout.ndim) < 2:
+        return column.ragged, (0,) * ndim
     ragged = _deepen(column.ragged, field)
     vary = varying_axes(Column(ragged, column.form), field)
     layout = ragged.layout

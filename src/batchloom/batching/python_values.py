@@ -68,7 +68,7 @@ def _pack_lists(lists: Sequence[Any]) -> Array | None:
             pass
         else:
             flat = np.frombuffer(unsigned, np.int64)
-            return flat if flat.min() >= 0 else None
+            return flat if np.minimum.reduce(flat) >= 0 else None
     if kind is int or kind is float:
         code = "q" if kind is int else "d"
         try:

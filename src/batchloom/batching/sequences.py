@@ -58,6 +58,8 @@ def _follows(entry: Entry, tokens: Entry, path: Path) -> bool:
     depth = theirs.shape[1]
     if own.shape[1] < depth or not depth:
         return False
+    if entry.placement.present is None and own.shape == theirs.shape and own.tobytes() == theirs.tobytes():
+        return True
     differs = (own[:, :depth] != theirs).any(axis=1)
     if entry.placement.present is not None:
         differs &= entry.placement.present

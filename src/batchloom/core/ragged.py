@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Array, Ints, Layout, offsets_of, ranges
+from batchloom.core.layout import Array, Bools, Ints, Layout, offsets_of, ranges, windows_of
 
 # From this many padded elements a row, one block copy a row beats one masked copy of them all.
 _BLOCK_COPY_FROM = 2048
@@ -100,6 +100,25 @@ class Ragged:
         for lengths in reversed(self.layout.as_levels()):
             items = [items[start:end] for start, end in pairwise(offsets_of(lengths).tolist())]
         return items
+
+
+class Windows:
+    """`take` and `pad` in one step, for a long column of flat rows from which many batches are drawn.
+
+    A padded row is a window onto the flat values that starts (or ends) where the row does, with the rest blanked.
+    """
+
+    def __init__(self, values: Array, offsets: Ints, widest: int, dtype: Any) -> None:
+        margin = np.zeros(widest, values.dtype)
+        self._values, self._dtype = np.concatenate([margin, values, margin]), dtype
+        self._starts, self._ends = offsets[:-1] + widest, offsets[1:] + widest
+
+    def pad(self, indices: Ints, padding: Bools, fill: float, left: bool) -> Array:
+        width = padding.shape[1]
+        windows = windows_of(self._values, width)
+        padded = windows[self._ends[indices] - width if left else self._starts[indices]].astype(self._dtype, copy=False)
+        np.copyto(padded, fill, casting="unsafe", where=padding)
+        return padded  # type: ignore[no-any-return]
 
 
 def fill_value(fill: float, dtype: torch.dtype) -> Array:

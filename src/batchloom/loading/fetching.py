@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator, caller_reports_truncation
+from batchloom.batching.prepared import NotPlainError, PreparedTable
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError
-from batchloom.loading.sources import IndexedRows, Source
+from batchloom.loading.sources import ArrowRows, IndexedRows, Source
 
 
 class Fetched(NamedTuple):
     row_ids: list[int]
-    rows: Rows
+    rows: Rows | PreparedTable
 
 
 class RowFetcher(Dataset[Any]):
@@ -24,6 +26,14 @@ class RowFetcher(Dataset[Any]):
 
     def __init__(self, source: Source) -> None:
         self._indexed = source if isinstance(source, IndexedRows) else None
+        self._prepared: PreparedTable | None = None
+
+    def prepare(self, collator: Any) -> None:
+        """Before a pass and its workers start: take the quick way to batches, if the data and the collator allow."""
+        self._prepared = None
+        if isinstance(self._indexed, ArrowRows) and (table := self._indexed.in_one_piece()) is not None:
+            with suppress(NotPlainError):
+                self._prepared = PreparedTable(collator, table)
 
     def _source(self) -> IndexedRows:
         if self._indexed is None:
@@ -38,7 +48,7 @@ class RowFetcher(Dataset[Any]):
         return (rows.to_pylist() if isinstance(rows, ARROW_TABLES) else rows)[0]
 
     def __getitems__(self, job: list[int]) -> Fetched:
-        rows = getattr(job, "rows", None)
+        rows = getattr(job, "rows", None) or self._prepared
         return Fetched(list(job), self._source().take(list(job)) if rows is None else rows)
 
 
@@ -56,7 +66,7 @@ class CollateWithIds:
             rows = rows.to_pylist()
         token = caller_reports_truncation.set(True)
         try:
-            batch = self.collator(rows)
+            batch = rows.collate(row_ids) if isinstance(rows, PreparedTable) else self.collator(rows)
         except BatchError as error:
             error.locate(row_ids)
             raise

@@ -87,20 +87,22 @@ class Loader(DataLoader[Any]):
 
     def __init__(self, plan: Plan, collator: Callable[[Any], Any], **options: Any) -> None:
         self.collator = collator
-        self._jobs = _Jobs(plan)
+        self._jobs, self._fetcher = _Jobs(plan), RowFetcher(plan.source)
         self._batches_done = 0
         self._resume_from = 0
         # With a generator of its own, starting an epoch draws nothing from the global one, so a resumed run stays in
         # step with an unbroken one.
         options.setdefault("generator", torch.Generator().manual_seed(plan.seed % 2**63))
-        super().__init__(
-            RowFetcher(plan.source), batch_sampler=self._jobs, collate_fn=CollateWithIds(collator), **options
-        )
+        super().__init__(self._fetcher, batch_sampler=self._jobs, collate_fn=CollateWithIds(collator), **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._jobs.skip = self._batches_done = self._resume_from
         self._resume_from = 0
-        return self._count(super().__iter__())
+        self._fetcher.prepare(self.collator)
+        if self.num_workers or self.pin_memory:
+            return self._count(super().__iter__())
+        # The parent's iterator would do just this, but its profiling hooks take as long as a batch from Arrow does.
+        return self._count(map(self.collate_fn, map(self._fetcher.__getitems__, self._jobs)))  # type: ignore[arg-type]
 
     def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Batches count as done when they are handed over, however far ahead the workers are."""

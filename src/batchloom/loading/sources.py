@@ -61,6 +61,9 @@ class ArrowRows(IndexedRows):
     def _starts(self) -> Any:
         return offsets_of(np.array([len(chunk) for chunk in self._chunks], np.int64))
 
+    def in_one_piece(self) -> pa.RecordBatch | None:
+        return self._chunks[0] if len(self._chunks) == 1 else None
+
     def take(self, ids: list[int]) -> Rows:
         chunks, indices = self._chunks, np.array(ids, np.int64)
         if len(chunks) == 1:
