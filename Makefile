@@ -22,7 +22,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
+bench: .venv/installed
+	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ONLY)
 
 .venv/installed: pyproject.toml constraints.txt

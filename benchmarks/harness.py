@@ -1,10 +1,14 @@
 """Timing side by side, and targets."""
 
+import multiprocessing
 import os
 import platform
+import re
 import statistics
 import sys
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import datasets
@@ -14,10 +18,15 @@ import transformers
 missed = []
 
 
-def start():
+def silence():
+    warnings.filterwarnings("ignore", ".*pin_memory")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
+
+
+def start():
+    silence()
     print(
         f"{platform.machine()}, {torch.get_num_threads()} threads, Python {platform.python_version()}, "
         f"torch {torch.__version__}, transformers {transformers.__version__}, datasets {datasets.__version__}"
@@ -62,3 +71,25 @@ def trainer(model, collator, folder, **arguments):
     made = transformers.Trainer(model, arguments, data_collator=collator)
     made.remove_callback(transformers.PrinterCallback)
     return made
+
+
+def peak_growth(prepare, *args, measure="VmRSS"):
+    """How many MiB a fresh process grows, at its peak, while it runs the function that `prepare(*args)` returns."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_peak_growth, prepare, args, measure).result()
+
+
+def _peak_growth(prepare, args, measure):
+    def mebibytes(name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    silence()
+    function = prepare(*args)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's record of the peak.
+    before = peak = mebibytes(measure)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(function)
+        while not wait([running], timeout=0.01).done:
+            peak = max(peak, mebibytes(measure))
+        running.result()
+    return (mebibytes("VmHWM") if measure == "VmRSS" else peak) - before

@@ -174,3 +174,15 @@ def word_tokenizer(**options):
     backend.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
     specials = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "cls", "sep", "mask", "unk")}
     return tf.PreTrainedTokenizerFast(tokenizer_object=backend, **{**specials, **options})
+
+
+def wav2vec2_frames(config):
+    """The lengths function for wav2vec2's frames."""
+
+    def frames(batch):
+        lengths = batch["attention_mask"].sum(1)
+        for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
+            lengths = (lengths - kernel) // stride + 1
+        return lengths
+
+    return frames

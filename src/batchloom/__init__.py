@@ -9,19 +9,33 @@ if TYPE_CHECKING:
     from batchloom.batching.batch import Batch
     from batchloom.batching.collator import Collator, collate
     from batchloom.batching.field import Field
+    from batchloom.batching.objectives.causal import CausalLM
+    from batchloom.batching.objectives.masked import MaskedLM
+    from batchloom.batching.objectives.permutation import PermutationLM
+    from batchloom.batching.objectives.seq2seq import Seq2Seq
+    from batchloom.batching.tags import align_tags
     from batchloom.core.errors import BatchError, BatchWarning
+    from batchloom.loading.chunk import chunk
     from batchloom.loading.loader import loader
     from batchloom.results.results import Results
     from batchloom.running.evaluate import evaluate
+    from batchloom.running.generate import Generate
     from batchloom.running.predict import predict
 
 __all__ = [
     "Batch",
     "BatchError",
     "BatchWarning",
+    "CausalLM",
     "Collator",
     "Field",
+    "Generate",
+    "MaskedLM",
+    "PermutationLM",
     "Results",
+    "Seq2Seq",
+    "align_tags",
+    "chunk",
     "collate",
     "evaluate",
     "loader",
@@ -33,9 +47,16 @@ _HOMES = {
     "Batch": "batching.batch",
     "BatchError": "core.errors",
     "BatchWarning": "core.errors",
+    "CausalLM": "batching.objectives.causal",
     "Collator": "batching.collator",
     "Field": "batching.field",
+    "Generate": "running.generate",
+    "MaskedLM": "batching.objectives.masked",
+    "PermutationLM": "batching.objectives.permutation",
     "Results": "results.results",
+    "Seq2Seq": "batching.objectives.seq2seq",
+    "align_tags": "batching.tags",
+    "chunk": "loading.chunk",
     "collate": "batching.collator",
     "evaluate": "running.evaluate",
     "loader": "loading.loader",

@@ -13,21 +13,21 @@ def ragged_of(rows):
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.bfloat16, torch.float64, torch.complex64])
 @pytest.mark.parametrize("most", [4, 30], ids=["masked copy", "block copy"])
-@pytest.mark.parametrize("left_axis", [None, 0, 2])
-def test_padding_matches_torch_and_unpadding_undoes_it(dtype, most, left_axis):
+@pytest.mark.parametrize("left_axes", [(), (0,), (1, 2)])
+def test_padding_matches_torch_and_unpadding_undoes_it(dtype, most, left_axes):
     shapes = np.random.default_rng(most).integers(0, most, (6, 3))
     rows = [torch.randint(2, 90, tuple(shape)).to(dtype) for shape in shapes]
     widths = (shapes.max(0) + np.array([1, 0, 2])).tolist()
 
-    padded = ragged_of(rows).pad(1, widths, left_axis)
+    padded = ragged_of(rows).pad(1, widths, left_axes)
 
     for row, found in zip(rows, padded, strict=True):
         gaps = [
-            (width - size, 0) if axis == left_axis else (0, width - size)
+            (width - size, 0) if axis in left_axes else (0, width - size)
             for axis, (width, size) in enumerate(zip(widths, row.shape, strict=True))
         ]
         assert torch.equal(found, torch.nn.functional.pad(row, sum(reversed(gaps), ()), value=1))
-    back = Ragged.unpad(padded, Layout(shapes), left_axis)
+    back = Ragged.unpad(padded, Layout(shapes), left_axes)
     assert all(torch.equal(back[index], row) for index, row in enumerate(rows))
 
 

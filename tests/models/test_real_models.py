@@ -1,10 +1,17 @@
 """Pretrained models on public data, against published or one-row figures."""
 
+import itertools
 import json
 import subprocess
 import sys
+import wave
 
 import pytest
+import torch
+import transformers
+
+import batchloom as bl
+from tests.support import assert_close, wav2vec2_frames
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
 SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -28,3 +35,75 @@ def test_sst2_matches_the_model_card(public_data):
 def test_the_demo():
     report = command("demo")
     assert (report["rows"], report["correct"]) == (60, 51)
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    return transformers.AutoModelForCausalLM.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+
+
+def wikitext(public_data, tokenizer):
+    lines = filter(None, map(str.strip, (public_data / "wikitext2/valid.txt").read_text("utf-8").splitlines()))
+    return [dict(tokenizer(line)) for line in itertools.islice(lines, 96)]
+
+
+@pytest.mark.parametrize(("pack", "size"), [(False, {}), (False, {"batch_size": 8}), (True, {"max_tokens": 1500})])
+def test_distilgpt2_gives_the_one_row_loss(public_data, distilgpt2, pack, size):
+    model, tokenizer = distilgpt2
+    collator = bl.Collator(tokenizer, objective=bl.CausalLM(), pack=pack)
+    results = bl.evaluate(model, wikitext(public_data, tokenizer), collator, **size)
+    assert results.stats["loss_weight"] == 10074
+    assert results.metrics["loss"] == pytest.approx(4.10315, abs=1e-4)
+    assert results.metrics["perplexity"] == pytest.approx(60.531, abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "head"), [("distilbert/distilgpt2", "ForCausalLM"), ("google/flan-t5-small", "ForSeq2SeqLM")]
+)
+def test_greedy_text_is_that_of_each_row_alone(name, head):
+    model, tokenizer = (
+        getattr(transformers, f"AutoModel{head}").from_pretrained(name),
+        transformers.AutoTokenizer.from_pretrained(name),
+    )
+    prompts = ["Translate to German: Good morning.", "Why?", "The longest river in Africa, by most counts, is the"]
+    found = bl.predict(model, [tokenizer(prompt) for prompt in prompts], bl.Collator(tokenizer), step=bl.Generate(12))
+    for row, prompt in zip(found, prompts, strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        made = model.generate(**inputs, max_new_tokens=12)[0, 1 if "t5" in name else inputs["input_ids"].shape[1] :]
+        assert (row["sequences"].tolist(), row["text"]) == (
+            made.tolist(),
+            tokenizer.decode(made, skip_special_tokens=True),
+        )
+
+
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilbert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
+def test_whole_word_masking_with_each_kind_of_tokenizer(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    encoded = tokenizer("Unquestionably the antidisestablishmentarian hippopotamuses tokenised marmalade")
+    batch = bl.collate([encoded] * 200, tokenizer, objective=bl.MaskedLM(0.5, whole_word=True))
+    chosen = (batch["labels"] != -100)[:, 1:-1]
+    always_together = (chosen[:, 1:] == chosen[:, :-1]).all(0).tolist()
+    assert always_together == [first == second for first, second in itertools.pairwise(encoded.word_ids()[1:-1])]
+
+
+def test_wav2vec2_on_spoken_digits(public_data):
+    name = "facebook/wav2vec2-base-960h"
+    model, rows = transformers.AutoModelForCTC.from_pretrained(name), []
+    for path in sorted((public_data / "fsdd").glob("*.wav")):
+        with wave.open(str(path)) as sound:
+            samples = torch.frombuffer(bytearray(sound.readframes(sound.getnframes())), dtype=torch.int16).float()
+        samples = torch.nn.functional.interpolate(samples[None, None], scale_factor=2, mode="linear")[0, 0]
+        rows.append({"input_values": (samples - samples.mean()) / samples.std()})
+    collator = bl.Collator(fields={"input_values": bl.Field(mask="attention_mask")})
+    options = {"keep": ["logits"], "axes": {"logits": ("row", wav2vec2_frames(model.config), None)}}
+    with torch.no_grad():
+        expected = [model(row["input_values"][None]).logits[0] for row in rows]
+
+    # This checkpoint normalises over the whole input, padding included.
+    with pytest.warns(bl.BatchWarning, match="'logits'"):
+        batched = bl.evaluate(model, rows, collator, batch_size=8, **options)
+    assert [logits.shape for logits in batched.column("logits")] == [logits.shape for logits in expected]
+    assert_close(bl.evaluate(model, rows, collator, batch_size=1, **options).column("logits"), expected, 1e-3)

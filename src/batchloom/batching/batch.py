@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from batchloom.batching.inference import from_mask, like_tokens
-from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, MASK
+from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK
+from batchloom.batching.packing import Packing
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, map_leaves, name_of, nest, walk
@@ -56,6 +58,7 @@ class Batch(dict[str, Any]):
         self.truncated_rows: list[int] = []
         self.known_placements: dict[Path, Placement] = {}
         self.known_num_rows: int | None = None
+        self.packing: Packing | None = None
 
     @property
     def num_rows(self) -> int:
@@ -70,8 +73,10 @@ class Batch(dict[str, Any]):
             placement = self.known_placements.get(path)
             if placement is not None and placement.fits(leaf):
                 found[path] = (leaf, placement)
-            elif torch.is_tensor(leaf) and leaf.ndim and len(leaf) == num_rows:
-                found[path] = (leaf, like_tokens(path, leaf, self._token_placement()))
+            elif torch.is_tensor(leaf) and leaf.ndim:
+                placement = like_tokens(path, leaf, self._token_placement())
+                if len(placement.layout) == num_rows:
+                    found[path] = (leaf, placement)
         return found
 
     def _token_placement(self) -> Placement | None:
@@ -113,6 +118,23 @@ class Batch(dict[str, Any]):
         batch.meta = Meta((path, [values[row] for row in positions]) for path, values in self.meta.columns())
         batch.row_ids = None if self.row_ids is None else [self.row_ids[row] for row in positions]
         batch.truncated_rows = [new for new, old in enumerate(positions) if old in self.truncated_rows]
+        if self.packing is not None:
+            self.packing.describe(batch, batch.known_placements)
+        return batch
+
+    def padded_on(self, side: str) -> Batch:
+        """This batch with its input tokens, and every field that follows them, padded on the "left" or "right"."""
+        left, placed, tokens = side == "left", self.placements(), self._token_placement()
+        moved = {}
+        for path, (tensor, old) in placed.items():
+            follows = tokens is not None and np.array_equal(
+                old.layout.shapes[:, : tokens.layout.ndim], tokens.layout.shapes
+            )
+            if old.left != left and old.sequence_axis is not None and (follows or not left) and path[-1] not in DECODER:
+                new = replace(old, left=left)
+                moved[path] = (new.place(old.extract(tensor)).to(tensor.device), new)
+        batch = self._map(lambda path, tensor: moved[path][0] if path in moved else tensor)
+        batch.known_placements |= {path: placement for path, (_, placement) in (placed | moved).items()}
         return batch
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:

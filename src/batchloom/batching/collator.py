@@ -10,17 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.batching.assembly import assemble
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.column import Column, fill_absent, settle
 from batchloom.batching.field import Field, field_for
-from batchloom.batching.names import DECODER, IDS, IGNORE, LABEL_ALIASES, LABELS, MASK
+from batchloom.batching.isolation import check_isolation
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABEL_ALIASES, LABELS
+from batchloom.batching.objectives.base import Objective
+from batchloom.batching.objectives.causal import CausalLM
+from batchloom.batching.packing import Packing, mark_packed
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, check_rows, raw_columns, read_column
 from batchloom.batching.sequences import Entry, align, limit_lengths
 from batchloom.core.errors import BatchError, count, require_positive, warn
 from batchloom.core.layout import Layout
+from batchloom.core.model import config_value, unwrap
 from batchloom.core.ragged import Ragged, fill_value
-from batchloom.core.tree import Path, is_under, name_of, nest
+from batchloom.core.tree import Path, is_under, name_of
 
 # Set by a caller that adds up `truncated_rows` and reports the total, in place of one warning a batch.
 caller_reports_truncation: ContextVar[bool] = ContextVar("caller_reports_truncation", default=False)
@@ -41,7 +47,11 @@ class Collator:
         multiple_of: Round the width of sequences up to a multiple of this.
         max_length: The most tokens that a row may have.
         overflow: "error", or "truncate" to cut longer rows at the end and report them.
-        model: Supplies the pad id where neither `pad_id` nor the tokenizer does.
+        pack: Put the rows end to end in one row, for a causal language model. The objective is then `CausalLM()`.
+        cu_seq_lens: Give a pack the `cu_seq_lens_*` and `max_length_*` that flash attention takes.
+        seq_idx: Give a pack the `seq_idx` that state-space models take.
+        model: Tells the objective what it needs, and is checked to keep packed rows apart. The collator does not
+            hold on to it.
     """
 
     def __init__(
@@ -55,6 +65,9 @@ class Collator:
         multiple_of: int | None = None,
         max_length: int | None = None,
         overflow: str = "error",
+        pack: bool = False,
+        cu_seq_lens: bool = False,
+        seq_idx: bool = False,
         model: Any = None,
     ) -> None:
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds its tokenizer.
@@ -76,15 +89,34 @@ class Collator:
         candidates = (
             pad_id,
             getattr(tokenizer, "pad_token_id", None),
-            getattr(getattr(model, "config", None), "pad_token_id", None),
+            config_value(model, "pad_token_id"),
             getattr(tokenizer, "eos_token_id", None),
         )
         self.pad_id: int = next((candidate for candidate in candidates if candidate is not None), 0)
         self.pad_type_id: int = getattr(tokenizer, "pad_token_type_id", 0)
-        self.objective = objective
+        self.tokenizer = tokenizer
         self.multiple_of = multiple_of
         self.max_length = max_length
         self.overflow = overflow
+        self.packing = Packing(cu_seq_lens, seq_idx) if pack else None
+        self.objective = CausalLM() if pack and objective is None else objective
+        if isinstance(self.objective, type):
+            raise BatchError(f"objective= takes an instance. Write {self.objective.__name__}().")
+        if (cu_seq_lens or seq_idx) and not pack:
+            raise BatchError("cu_seq_lens= and seq_idx= describe a pack. Add pack=True.")
+        if pack and isinstance(self.objective, Objective) and not isinstance(self.objective, CausalLM):
+            raise BatchError(
+                f"pack=True is for causal models; rows would see each other under {type(objective).__name__}."
+            )
+        self.fields = dict.fromkeys(getattr(self.objective, "meta_fields", ()), Field(meta=True)) | self.fields
+        self.meet(model)
+
+    def meet(self, model: Any) -> None:
+        """Let the objective learn about the model, and refuse a model that cannot take this collator's packs."""
+        if isinstance(self.objective, Objective):
+            self.objective = self.objective.bound(self.tokenizer, unwrap(model))
+        if self.packing is not None and model is not None:
+            check_isolation(model, Collator(pad_id=self.pad_id, pack=True, **vars(self.packing)))
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the objective which epoch it is, if it wants to know."""
@@ -101,9 +133,16 @@ class Collator:
         """The batch before its objective."""
         rows = check_rows(rows)
         entries, meta = self._read(rows)
-        align(entries, self.padding_side == "left", self.multiple_of or 1)
+        align(
+            entries, self.padding_side == "left", self.multiple_of or 1, getattr(self.objective, "has_decoder", False)
+        )
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
-        batch = _assemble(entries)
+        if self.packing is not None:
+            mark_packed(entries)
+        batch = assemble(entries)
+        if self.packing is not None:
+            batch.packing = self.packing
+            self.packing.describe(batch, batch.known_placements)
         batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
         if truncated and not caller_reports_truncation.get():
             warn(f"truncated {count(len(truncated), 'row')} of the batch to max_length={self.max_length}.")
@@ -205,45 +244,6 @@ def _absent_column(num_rows: int, field: Field, path: Path) -> Column:
     dtype = field.dtype or (torch.int64 if path[-1] in (IDS, LABELS) else torch.float32)
     ragged = Ragged(torch.zeros(int(np.prod(shape)), dtype=dtype), Layout.uniform(1, shape))
     return Column(ragged, "torch", np.zeros(num_rows, bool))
-
-
-def _assemble(entries: dict[Path, Entry]) -> Batch:
-    tensors: dict[Path, torch.Tensor] = {}
-    placements: dict[Path, Placement] = {}
-    for path, entry in entries.items():
-        placement = placements[path] = entry.placement
-        placement.layout = entry.ragged.layout
-        placement.widths = placement.narrowest()
-        try:
-            tensors[path] = placement.place(entry.ragged)
-        except BatchError as error:
-            raise BatchError(f"{error.problem} Use Field(pad=) or Field(dtype=).", field=name_of(path)) from None
-        masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]
-        if path[-1] == IDS and placement.widths and (*path[:-1], MASK) not in entries and entry.field.mask != MASK:
-            masks.append((MASK, tuple(range(len(placement.widths)))))
-        for name, axes in masks:
-            beside = (*path[:-1], name)
-            if beside in entries or beside in tensors:
-                raise BatchError(f"its mask is to be named {name!r}, but that name is taken.", field=name_of(path))
-            tensors[beside], placements[beside] = _mask(placement, axes)
-    batch = Batch(nest(tensors.items()))
-    batch.known_placements = placements
-    return batch
-
-
-def _mask(placement: Placement, axes: tuple[int, ...]) -> tuple[torch.Tensor, Placement]:
-    """1 at the real positions along `axes`, and 0 elsewhere."""
-    layout, sequence_axis = placement.layout, placement.sequence_axis
-    if len(axes) < layout.ndim:
-        levels = layout.levels[: len(axes)] if layout.levels and axes == tuple(range(len(axes))) else None
-        layout = Layout(layout.shapes[:, list(axes)], levels)
-        sequence_axis = axes.index(sequence_axis) if sequence_axis in axes else None
-    widths = tuple(placement.widths[axis] for axis in axes)
-    made = Placement(layout, widths, 0, sequence_axis, placement.left, placement.multiple, derived=True)
-    real = made.mask()
-    if placement.present is not None:
-        real[~placement.present] = False
-    return torch.from_numpy(real.astype(np.int64)), made
 
 
 def _apply(objective: Callable[[Batch], Batch], batch: Batch) -> Batch:

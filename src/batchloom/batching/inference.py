@@ -29,13 +29,13 @@ def like_tokens(path: Path, tensor: torch.Tensor, tokens: Placement | None) -> P
     if tokens is None or path[-1] in DECODER or tensor.is_meta:
         return Placement.whole(tensor)
     depth = len(tokens.widths)
-    if tuple(tensor.shape[1 : depth + 1]) != tokens.widths or (tokens.layout.levels and tensor.ndim > depth + 1):
+    if tuple(tensor.shape[: depth + 1]) != tokens.shape or (tokens.layout.levels and tensor.ndim > depth + 1):
         return Placement.whole(tensor)
     padding = tensor.detach().cpu()[torch.from_numpy(~tokens.mask())]
     # A decoder's labels can be as wide as the input by chance; then some are real where the input is padding.
     if path[-1] == LABELS and (padding != IGNORE).any():
         return Placement.whole(tensor)
-    inner = Layout.uniform(len(tensor), tensor.shape[depth + 1 :]).shapes
+    inner = Layout.uniform(len(tokens.layout), tensor.shape[depth + 1 :]).shapes
     return replace(
         tokens,
         layout=Layout(np.hstack([tokens.layout.shapes, inner]), tokens.layout.levels),

@@ -34,6 +34,8 @@ class Placement:
     present: Bools | None = None
     source: Path | None = None  # The field's name in the rows, if it was renamed.
     derived: bool = False  # Made from the lengths, so not part of any row.
+    square: bool = False  # The axis after the sequence axis is one too.
+    packed: bool = False  # The tensor has one row, which holds all the rows end to end.
 
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> Placement:
@@ -41,30 +43,49 @@ class Placement:
         return cls(Layout.uniform(len(tensor), tensor.shape[1:]), tuple(tensor.shape[1:]))
 
     @property
-    def left_axis(self) -> int | None:
-        return self.sequence_axis if self.left else None
+    def sequence_axes(self) -> range:
+        return (
+            range(0) if self.sequence_axis is None else range(self.sequence_axis, self.sequence_axis + 1 + self.square)
+        )
+
+    @property
+    def left_axes(self) -> Sequence[int]:
+        return self.sequence_axes if self.left else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1 if self.packed else len(self.layout), *self.widths)
 
     def fits(self, tensor: Any) -> bool:
-        return isinstance(tensor, torch.Tensor) and tensor.shape == (len(self.layout), *self.widths)
+        return isinstance(tensor, torch.Tensor) and tensor.shape == self.shape
 
     def narrowest(self) -> tuple[int, ...]:
         widths = self.layout.widths()
-        if self.multiple > 1 and self.sequence_axis is not None:
-            widths[self.sequence_axis] = round_up(widths[self.sequence_axis], self.multiple)
+        if self.packed:
+            widths[0] = int(self.layout.shapes[:, 0].sum())
+        for axis in self.sequence_axes if self.multiple > 1 else ():
+            widths[axis] = round_up(widths[axis], self.multiple)
         return tuple(widths)
 
+    def _stored(self) -> Layout:
+        """The layout of the tensor's own rows: a pack is one long row."""
+        if not self.packed:
+            return self.layout
+        return Layout(np.array([[self.layout.shapes[:, 0].sum(), *self.widths[1:]]]))
+
     def place(self, ragged: Ragged) -> torch.Tensor:
-        return ragged.pad(self.pad, self.widths, self.left_axis)
+        stored = Ragged(ragged.values, self._stored()) if self.packed else ragged
+        return stored.pad(self.pad, self.widths, self.left_axes)
 
     def extract(self, tensor: torch.Tensor) -> Ragged:
-        return Ragged.unpad(tensor.detach().cpu(), self.layout, self.left_axis)
+        return Ragged(Ragged.unpad(tensor.detach().cpu(), self._stored(), self.left_axes).values, self.layout)
 
     def mask(self) -> Bools:
-        return self.layout.mask(self.widths, self.left_axis)
+        return self._stored().mask(self.widths, self.left_axes)
 
     def positions(self) -> tuple[int, int]:
         """How many positions are real, and how many there are."""
-        return int(self.layout.offsets()[-1]), len(self.layout) * math.prod(self.widths)
+        return int(self.layout.offsets()[-1]), math.prod(self.shape)
 
     def select(self, tensor: torch.Tensor, indices: Ints, multiple: int | None) -> tuple[torch.Tensor, Placement]:
         """Some of the rows, no wider than they need to be."""
@@ -75,10 +96,10 @@ class Placement:
             multiple=self.multiple if multiple is None or self.multiple == 1 else multiple,
         )
         chosen.widths = chosen.narrowest()
-        if any(new > old for new, old in zip(chosen.widths, self.widths, strict=True)):
+        if self.packed or any(new > old for new, old in zip(chosen.widths, self.widths, strict=True)):
             return chosen.place(self.extract(tensor).take(indices)).to(tensor.device), chosen
         box = [
-            slice(old - new, None) if axis == self.left_axis else slice(new)
+            slice(old - new, None) if axis in self.left_axes else slice(new)
             for axis, (new, old) in enumerate(zip(chosen.widths, self.widths, strict=True))
         ]
         return tensor[(slice(None), *box)].index_select(0, torch.from_numpy(indices).to(tensor.device)), chosen

@@ -12,7 +12,7 @@ from batchloom.batching import arrow_values
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import field_for
-from batchloom.batching.names import IDS, PER_TOKEN
+from batchloom.batching.names import DECODER, IDS, LABELS, PER_TOKEN
 from batchloom.batching.placement import Placement, round_up
 from batchloom.batching.reading import raw_columns, read_column
 from batchloom.core.errors import BatchError
@@ -30,7 +30,11 @@ class PreparedTable:
     """
 
     def __init__(self, collator: Any, table: pa.RecordBatch) -> None:
-        if type(collator) is not Collator or not all(field.meta for field in collator.fields.values()):
+        if (
+            type(collator) is not Collator
+            or collator.packing
+            or not all(field.meta for field in collator.fields.values())
+        ):
             raise NotPlainError
         self._collator, self._table = collator, table
         self._lengths: list[Ints] = []
@@ -73,6 +77,8 @@ class PreparedTable:
         collator, groups = self._collator, {name: group for name, (group, _) in self._numbers.items()}
         tokens = groups.get(IDS)
         apart = {name for name, group in groups.items() if group not in (None, tokens)}
+        if getattr(collator.objective, "has_decoder", False) or not DECODER.isdisjoint(groups):
+            apart.add(LABELS)
         if apart & PER_TOKEN or (apart and (collator.padding_side == "left" or collator.multiple_of)):
             raise NotPlainError
         if collator.max_length is not None and any(lengths.max() > collator.max_length for lengths in self._lengths):
@@ -89,7 +95,7 @@ class PreparedTable:
                 if group not in groups:
                     layout = Layout(self._lengths[group][ids, None])
                     width = round_up(layout.widths()[0], known.multiple)
-                    groups[group] = layout, width, ~layout.mask((width,), known.left_axis)
+                    groups[group] = layout, width, ~layout.mask((width,), known.left_axes)
                 layout, width, padding = groups[group]
                 if not width:
                     return self._collator(self._table.take(ids))

@@ -24,28 +24,30 @@ class Entry:
     field: Field
     placement: Placement
     is_tokens: bool = False
+    follows_tokens: bool = False
 
 
-def align(entries: dict[Path, Entry], left: bool, multiple: int) -> None:
+def align(entries: dict[Path, Entry], left: bool, multiple: int, has_decoder: bool) -> None:
     """Give each field its sequence axis, side and rounding."""
     for path, entry in entries.items():
         tokens = entries.get((*path[:-1], IDS)) or entries.get((IDS,))
         axis = 0 if tokens is None else max(tokens.ragged.layout.ndim - 1, 0)
         shapes, placement = entry.ragged.layout.shapes, entry.placement
-        follows_tokens = tokens is not None and _follows(entry, tokens, path)
-        is_target = not follows_tokens and (path[-1] in DECODER or (path[-1] == LABELS and tokens is not None))
+        for_decoder = path[-1] in DECODER or (has_decoder and path[-1] == LABELS)
+        follows_tokens = entry.follows_tokens = not for_decoder and tokens is not None and _follows(entry, tokens, path)
+        is_target = for_decoder or (not follows_tokens and path[-1] == LABELS and tokens is not None)
         if is_target:
             axis = 0
         if axis not in entry.vary:
             continue
         placement.sequence_axis = axis
-        on_left = left and not is_target and path[-1] not in DECODER
+        on_left = left and not is_target
         placement.left = on_left if entry.field.side is None else entry.field.side == "left"
         is_integer = not entry.ragged.values.dtype.is_floating_point
-        entry.is_tokens = follows_tokens or tokens is None or (is_target and is_integer)
+        entry.is_tokens = follows_tokens or (tokens is None and not has_decoder) or (is_target and is_integer)
         # Vectors of one size, such as soft labels, are no sequence, and rounding them up would change them.
         if multiple > 1:
-            is_named = follows_tokens or path[-1] in DECODER or entry.field.vary is not None
+            is_named = follows_tokens or for_decoder or entry.field.vary is not None
             if is_named or shapes[:, axis].min() < shapes[:, axis].max():
                 placement.multiple = multiple
 

@@ -14,8 +14,8 @@ from batchloom.cli.exits import ModelError
 from batchloom.cli.table import Table
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
+from batchloom.core.model import context_length
 from batchloom.running.evaluate import evaluate
-from batchloom.running.model import context_length
 
 _LABELS = ("label", "labels", "target", "class", "sentiment", "category", "gold_label")
 _TEXTS = ("text", "sentence", "text_a", "review", "content", "tweet", "comment", "document")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,7 +117,7 @@ class Layout:
                 return axis + 1
         return 0
 
-    def mask(self, widths: Sequence[int], left_axis: int | None = None) -> Bools:
+    def mask(self, widths: Sequence[int], left_axes: Collection[int] = ()) -> Bools:
         """The real positions, of shape `(rows, *widths)`. `widths` may cover the leading axes only."""
         real: Bools = np.empty(0, bool) if widths else np.ones(len(self), bool)
         for axis, width in enumerate(widths):
@@ -130,6 +130,6 @@ class Layout:
                 lengths[real] = self.levels[axis]
             # Each row of the mask is a window onto one run of True beside one of False: a copy, with no comparing.
             step = np.zeros(2 * width, bool)
-            step[slice(width, None) if axis == left_axis else slice(width)] = True
-            real = windows_of(step, width)[lengths if axis == left_axis else width - lengths]
+            step[slice(width, None) if axis in left_axes else slice(width)] = True
+            real = windows_of(step, width)[lengths if axis in left_axes else width - lengths]
         return real

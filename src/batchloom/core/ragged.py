@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -42,7 +42,7 @@ class Ragged:
     layout: Layout
 
     @classmethod
-    def unpad(cls, padded: torch.Tensor, layout: Layout, left_axis: int | None = None) -> Ragged:
+    def unpad(cls, padded: torch.Tensor, layout: Layout, left_axes: Collection[int] = ()) -> Ragged:
         """Copy the real positions out of `padded`, whose first axis is rows. Nothing of `padded` stays referenced."""
         source, widths = as_numpy(padded), padded.shape[1:]
         depth = layout.padded_depth(widths)
@@ -50,13 +50,15 @@ class Ragged:
             flat = source.flatten()
         elif _copies_by_block(layout, widths):
             flat = np.empty(int(layout.offsets()[-1]), source.dtype)
-            for box, row in _blocks(flat, layout, widths, left_axis):
+            for box, row in _blocks(flat, layout, widths, left_axes):
                 row[...] = source[box]
         else:
-            flat = source[layout.mask(widths[:depth], left_axis)].reshape(-1)
+            flat = source[layout.mask(widths[:depth], left_axes)].reshape(-1)
         return cls(as_tensor(flat, padded.dtype), layout)
 
-    def pad(self, fill: float = 0, widths: Sequence[int] | None = None, left_axis: int | None = None) -> torch.Tensor:
+    def pad(
+        self, fill: float = 0, widths: Sequence[int] | None = None, left_axes: Collection[int] = ()
+    ) -> torch.Tensor:
         """One tensor of shape `(rows, *widths)`. It shares memory with `values` when no row needs padding."""
         layout = self.layout
         widths = layout.widths() if widths is None else widths
@@ -66,10 +68,10 @@ class Ragged:
         flat, shape = as_numpy(self.values), (len(layout), *widths)
         padded = np.zeros(shape, flat.dtype) if fill == 0 else np.full(shape, fill_value(fill, self.values.dtype))
         if _copies_by_block(layout, widths):
-            for box, row in _blocks(flat, layout, widths, left_axis):
+            for box, row in _blocks(flat, layout, widths, left_axes):
                 padded[box] = row
         elif flat.size:
-            padded[layout.mask(widths[:depth], left_axis)] = flat.reshape(-1, *widths[depth:])
+            padded[layout.mask(widths[:depth], left_axes)] = flat.reshape(-1, *widths[depth:])
         return as_tensor(padded, self.values.dtype)
 
     @cached_property
@@ -118,7 +120,7 @@ class Windows:
         windows = windows_of(self._values, width)
         padded = windows[self._ends[indices] - width if left else self._starts[indices]].astype(self._dtype, copy=False)
         np.copyto(padded, fill, casting="unsafe", where=padding)
-        return padded  # type: ignore[no-any-return]
+        return padded
 
 
 def fill_value(fill: float, dtype: torch.dtype) -> Array:
@@ -136,11 +138,13 @@ def _copies_by_block(layout: Layout, widths: Sequence[int]) -> bool:
     return layout.levels is None and math.prod(widths) >= _BLOCK_COPY_FROM
 
 
-def _blocks(flat: Array, layout: Layout, widths: Sequence[int], left_axis: int | None) -> Iterator[tuple[Any, Array]]:
+def _blocks(
+    flat: Array, layout: Layout, widths: Sequence[int], left_axes: Collection[int]
+) -> Iterator[tuple[Any, Array]]:
     """For each row, its place in the padded array and its view of the flat one."""
     bounds = layout.offsets().tolist()
     for row, shape in enumerate(layout.shapes.tolist()):
         box = [
-            slice(widths[axis] - size, None) if axis == left_axis else slice(size) for axis, size in enumerate(shape)
+            slice(widths[axis] - size, None) if axis in left_axes else slice(size) for axis, size in enumerate(shape)
         ]
         yield (row, *box), flat[bounds[row] : bounds[row + 1]].reshape(shape)

@@ -12,7 +12,8 @@ import numpy as np
 
 from batchloom.batching.reading import Rows
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Ints
+from batchloom.core.layout import Ints, offsets_of
+from batchloom.loading.best_fit import best_fit
 from batchloom.loading.sizes import Ruler
 from batchloom.loading.sources import IndexedRows, Source, Stream
 
@@ -49,6 +50,18 @@ class Budget:
                 rows = int(saved.argmax()) if saved.max() > self.batch_cost else rows
             bounds.append(start + max(rows, 1))
         return bounds
+
+    def pack(self, lengths: Ints, multiple: int) -> tuple[Ints, list[int]]:
+        """For lengths sorted from the longest down: an order that puts each pack's rows together, and its bounds."""
+        assert self.max_tokens is not None
+        pack_of = best_fit(lengths, max(self.max_tokens // multiple * multiple, 1))
+        bounds = offsets_of(np.bincount(pack_of)).tolist()
+        if self.max_rows is not None:
+            bounds = [
+                *(cut for start, stop in pairwise(bounds) for cut in range(start, stop, self.max_rows)),
+                bounds[-1],
+            ]
+        return np.argsort(pack_of, kind="stable"), bounds
 
 
 class Job(list[int]):
@@ -120,6 +133,7 @@ class Plan:
             "seed": self.seed,
             "sort": self.sort,
             "window": self.window,
+            "pack": self.ruler.packs and self.ruler.multiple,
             "rows": None,
         }
         if isinstance(self.source, IndexedRows):
@@ -176,13 +190,18 @@ class Plan:
         places: Any = np.arange(len(sizes))
         if random is not None and isinstance(self.source, Stream):
             places = random.permutation(places)
-        if self.sort:
+        packs = self.ruler.packs and self.budget.max_tokens is not None
+        if self.sort or packs:
             # Stable, so rows of one length stay in their shuffled order and meet other rows each epoch.
             keys = sizes[places, 0] * (sizes[:, 1].max() + 1) + sizes[places, 1]
             places = places[np.argsort(-keys, kind="stable")]
-        bounds = self.budget.cut(sizes[places])
+        if packs:
+            order, bounds = self.budget.pack(sizes[places, 1], self.ruler.multiple)
+            places = places[order]
+        else:
+            bounds = self.budget.cut(sizes[places])
         batches = [places[start:stop] for start, stop in pairwise(bounds)]
-        if random is not None and self.sort:
+        if random is not None and (self.sort or packs):
             return [batches[index] for index in random.permutation(len(batches))]
         if self.order == "input":
             return sorted(batches, key=np.min)

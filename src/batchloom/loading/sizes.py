@@ -31,10 +31,15 @@ _TOKEN_FIELDS = (IDS, LABELS, "decoder_input_ids")
 class Ruler:
     """Measures rows as `(sequences, length)`: a row of three choices, the longest of 20 tokens, is `(3, 20)`."""
 
-    def __init__(self, collator: Any, lengths: Lengths) -> None:
+    def __init__(self, collator: Any, lengths: Lengths, new_tokens: int = 0, copies: int = 1) -> None:
+        """In generation a row grows by `new_tokens`, and beams make `copies` of it."""
+        self._new_tokens, self._copies = new_tokens, copies
+        self.packs = getattr(collator, "packing", None) is not None
         self._fields: Mapping[str, Field] = getattr(collator, "fields", {})
         self._max_length = collator.max_length if getattr(collator, "overflow", None) == "truncate" else None
-        self._multiple = getattr(collator, "multiple_of", None) or getattr(collator, "pad_to_multiple_of", None) or 1
+        self.multiple: int = (
+            getattr(collator, "multiple_of", None) or getattr(collator, "pad_to_multiple_of", None) or 1
+        )
         self._lengths = lengths
         self._takes_mappings_only = isinstance(collator, Collator)
         self.saw_tokens = lengths is not None
@@ -55,7 +60,9 @@ class Ruler:
                 except BatchError as error:
                     error.locate(range(first_id + done, first_id + done + step)).position = None
                     raise
-        sizes[:, 1] = round_up(np.minimum(sizes[:, 1], self._max_length or sizes[:, 1]), self._multiple)
+        sizes[:, 1] = np.minimum(sizes[:, 1], self._max_length or sizes[:, 1])
+        sizes[:, 1] = round_up(sizes[:, 1], 1 if self.packs else self.multiple) + self._new_tokens
+        sizes[:, 0] *= self._copies
         return sizes
 
     def _measure(self, rows: Rows) -> Ints:

@@ -140,11 +140,11 @@ def open_source(data: Any) -> Source:
     _refuse_non_rows(data)
     if isinstance(data, ARROW_TABLES):
         return ArrowRows(data)
-    if _is_instance(data, "datasets", "Dataset"):
+    if is_instance(data, "datasets", "Dataset"):
         return _open_dataset(data)
-    if _is_instance(data, "pandas", "DataFrame"):
+    if is_instance(data, "pandas", "DataFrame"):
         return ArrowRows(pa.Table.from_pandas(data, preserve_index=False))
-    is_stream = isinstance(data, IterableDataset) or _is_instance(data, "datasets", "IterableDataset")
+    is_stream = isinstance(data, IterableDataset) or is_instance(data, "datasets", "IterableDataset")
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream:
         return IndexedRows(data)
     if isinstance(data, Iterable):
@@ -152,7 +152,7 @@ def open_source(data: Any) -> Source:
     raise BatchError(f"data must be a list, a dataset, an Arrow table or an iterable, but got a {type(data).__name__}.")
 
 
-def _is_instance(data: Any, module: str, name: str) -> bool:
+def is_instance(data: Any, module: str, name: str) -> bool:
     """`isinstance` for an optional package: if it was never imported, nothing is an instance of its classes."""
     return module in sys.modules and isinstance(data, getattr(sys.modules[module], name))
 

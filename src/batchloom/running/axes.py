@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints, Layout
@@ -37,6 +38,10 @@ class Frame:
             for axis, width in enumerate(placement.widths)
         }
 
+    @property
+    def pack_width(self) -> int | None:
+        return None if self.batch.packing is None else self.widths[(IDS,), 0]
+
     def lengths(self, axis: InputAxis) -> Ints:
         return self.placements[axis[0]].layout.shapes[:, axis[1]]
 
@@ -45,7 +50,7 @@ class Frame:
         """The axes that have padding. Those with the same lengths, which nothing could tell apart, are one group."""
         groups: dict[tuple[bytes, int], list[InputAxis]] = {}
         for axis, width in self.widths.items():
-            if self.lengths(axis).min() < width:
+            if not self.placements[axis[0]].packed and self.lengths(axis).min() < width:
                 groups.setdefault((self.lengths(axis).tobytes(), width), []).append(axis)
         return [tuple(group) for group in groups.values()]
 

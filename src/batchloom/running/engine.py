@@ -11,6 +11,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.core.tree import Path
 from batchloom.running.failures import refuse_unknown_ids
+from batchloom.running.language import LanguageStep
 from batchloom.running.loss import LossFunction, Terms, loss_terms
 from batchloom.running.outputs import BARE, find, is_cache, is_empty, named_outputs, plain
 from batchloom.running.transfer import Transfer
@@ -18,7 +19,6 @@ from batchloom.running.transfer import Transfer
 Step = Callable[[Any, Batch], Any]
 Choice = str | Callable[[Any, Batch], Any] | None
 
-LOSS_NAMES = ("loss", "loss_weight")
 # Where the results of `predictions=` and `targets=` functions go among the outputs.
 PREDICTIONS, TARGETS = ("<predictions>",), ("<targets>",)
 
@@ -50,8 +50,18 @@ class Returned:
 
 
 class Engine:
-    def __init__(self, model: Any, step: Step, request: Request, transfer: Transfer) -> None:
+    def __init__(
+        self,
+        model: Any,
+        step: Step,
+        request: Request,
+        transfer: Transfer,
+        objective: Any = None,
+        language: LanguageStep | None = None,
+    ) -> None:
+        """With `language`, that runs in place of `step`."""
         self.model, self.step, self.request, self.transfer = model, step, request, transfer
+        self.objective, self.language = objective, language
 
     def run(self, batch: Batch) -> Returned:
         return self.start(batch)()
@@ -62,9 +72,14 @@ class Engine:
             # On a GPU such an id ends the whole process, after which no row could be looked for.
             refuse_unknown_ids(self.model, batch)
         request, moved = self.request, self.transfer.to_device(batch)
-        returned = self.step(self.model, moved.copy())
+        terms: Terms = {}
+        if self.language is None:
+            returned = self.step(self.model, moved.copy())
+        else:
+            returned, terms = self.language(self.model, moved)
         outputs = {name: value for name, value in named_outputs(returned).items() if not is_empty(value)}
-        terms = loss_terms(returned, outputs, moved, request.loss) if request.wants_loss else {}
+        if request.wants_loss and self.language is None:
+            terms = loss_terms(returned, outputs, moved, request.loss, self.objective)
 
         wanted: dict[Path, Any] = {}
         kept, scored = {}, {}

@@ -31,6 +31,8 @@ def evaluate(
     targets: Choice = None,
     axes: Declared | None = None,
     check: bool = True,
+    context: int | None = None,
+    stride: int | None = None,
     max_tokens: int | None = None,
     batch_size: int | None = None,
     lengths: Lengths = None,
@@ -56,6 +58,8 @@ def evaluate(
         targets: What they get second. By default `labels`.
         axes: Output axes by output name, such as `("row", "input_ids", None)`, in place of the probe's findings.
         check: Run a row again alone, and warn if its results differ.
+        context: With a language objective, longer rows are scored by a sliding window. By default the model's.
+        stride: How far the window moves. By default half the context.
         max_tokens: The most tokens in a batch, padding included. By default a budget that suits the device.
         batch_size: The most rows in a batch.
         lengths: As for `loader`.
@@ -69,7 +73,9 @@ def evaluate(
     request = Request(
         kept_names(keep or ()), loss is not False, loss or None, bool(scorer.objects), predictions, targets
     )
-    options = Options(step, axes, check, max_tokens, batch_size, lengths, device, dtype, num_workers, progress)
+    options = Options(
+        step, axes, check, context, stride, max_tokens, batch_size, lengths, device, dtype, num_workers, progress
+    )
     chunks: list[Chunk] = []
     run = Run(model, data, collator, request, options, scorer, chunks.append if request.keep else lambda _: None)
     with run.borrowed.active():

@@ -10,8 +10,8 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.core.errors import BatchError, count
+from batchloom.core.model import config_value, context_length, has_vocabulary_head, unwrap, vocabulary_size
 from batchloom.running.forward import StepError
-from batchloom.running.model import config_value, context_length, unwrap, vocabulary_size
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -91,9 +91,10 @@ def _diagnose(model: Any, row: Batch) -> tuple[str | None, str]:
             f"It has {ids.shape[-1]} tokens, but the model takes at most {limit}. "
             f"Shorten it, or use Collator(max_length={limit}, overflow='truncate')."
         )
-    is_per_token = torch.is_tensor(labels) and labels.ndim == 2 and not labels.is_floating_point()
-    if is_per_token and labels.shape != ids.shape and not config_value(model, "is_encoder_decoder"):  # type: ignore[union-attr]
-        return LABELS, f"It has {labels.shape[1]} labels for {ids.shape[-1]} tokens. Fix the row."  # type: ignore[union-attr]
+    if not torch.is_tensor(labels) or labels.is_floating_point() or config_value(model, "is_encoder_decoder"):
+        return None, ""
+    if labels.ndim == 2 and labels.shape != ids.shape:
+        return LABELS, f"It has {labels.shape[1]} labels for {ids.shape[-1]} tokens. Fix the row."
     return None, ""
 
 
@@ -110,7 +111,7 @@ def refuse_unknown_ids(model: Any, batch: Batch) -> None:
     if torch.is_tensor(labels) and not labels.is_floating_point():
         if type(inner).__name__.endswith("Classification") and isinstance(classes, int) and classes > 1:
             _refuse_outside(labels, classes, [IGNORE], LABELS, "label", f"Use {IGNORE} for no label.")
-        elif size is not None and getattr(inner, "get_output_embeddings", lambda: None)() is not None:
+        elif size is not None and has_vocabulary_head(inner):
             size = getattr(inner.get_output_embeddings(), "out_features", size)
             _refuse_outside(labels, size, [IGNORE], LABELS, "label", f"Use {IGNORE} for no label.")
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS, MASK
+from batchloom.batching.packing import PACK_ITEMS
 from batchloom.core.errors import BatchError, warn
-from batchloom.running.model import config_value, is_transformers_model, parameters_of, unwrap
+from batchloom.core.model import config_value, is_transformers_model, parameters_of, unwrap
 from batchloom.running.outputs import CACHE_NAMES
 
 # A wrapper that takes `**kwargs` hands them to a model that needs these, whether or not it names them.
@@ -31,6 +32,7 @@ class Forward:
         is_stock = is_transformers_model(inner)
         self._takes_all = has_kwargs and not self._named
         self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
+        self._pack_items = PACK_ITEMS if has_kwargs else ()
         if is_stock and not wants_loss and not config_value(inner, "is_encoder_decoder"):
             self._accepted.discard(LABELS)
         roots = {name.partition(".")[0] for name in names}
@@ -51,9 +53,11 @@ class Forward:
             self._options["return_dict"] = True
 
     def __call__(self, model: Any, batch: Batch) -> Any:
-        inputs = {name: value for name, value in batch.items() if self._takes_all or name in self._accepted}
+        accepted = self._accepted.union(self._pack_items) if batch.packing else self._accepted
+        inputs = {name: value for name, value in batch.items() if self._takes_all or name in accepted}
         missing = [name for name, p in self._named.items() if p.default is p.empty and name not in inputs]
         made = {path[0] for path, placement in batch.known_placements.items() if placement.derived and len(path) == 1}
+        made.update(PACK_ITEMS if batch.packing else ())
         left_out = [name for name in batch if name not in inputs and name not in made]
         if missing == ["batch"]:
             return model(batch)

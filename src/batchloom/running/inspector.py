@@ -10,13 +10,13 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
-from batchloom.core.errors import warn
+from batchloom.core.errors import BatchError, warn
+from batchloom.core.model import context_length
 from batchloom.core.tree import Path, map_leaves, name_of
 from batchloom.running.axes import Declared, Frame
 from batchloom.running.engine import Engine, Returned
 from batchloom.running.failures import blame, is_out_of_memory
 from batchloom.running.loss import row_loss
-from batchloom.running.model import context_length
 from batchloom.running.probe import choose_rows
 from batchloom.running.splitter import Rules, Splitter
 from batchloom.running.spot_check import refill_padding, sees_padding
@@ -29,7 +29,7 @@ class Inspector:
         self.splitter = Splitter(declared)
         self._engine, self._check = engine, check
         self._reported: set[str] = set()
-        self._context = context_length(engine.model)
+        self._context = None if engine.language and engine.language.window else context_length(engine.model)
         self._takes_one_row_only = False
 
     def rules_for(self, returned: Returned, frame: Frame) -> Rules:
@@ -122,6 +122,12 @@ class Inspector:
             self._reported.update(differing)
             row = position if frame.batch.row_ids is None else frame.batch.row_ids[position]
             names = ", ".join(repr(name_of(path)) for path in reversed(differing.values()))
+            if frame.pack_width is not None:
+                raise BatchError(
+                    f"packing changes the output {names}: it differs from that of the row alone. The step must pass "
+                    "every item of the batch to the model, position_ids and use_cache too. Or use pack=False.",
+                    row=row,
+                )
             warn(
                 f"batching changes the output {names}: for dataset row {row} it differs from that row run alone. "
                 "The model or the step sees its padding or the other rows, or is random. "

@@ -11,6 +11,11 @@ from torch.nn import functional
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.objectives.base import shifted
+from batchloom.batching.objectives.causal import CausalLM
+from batchloom.core.layout import Layout
+from batchloom.core.ragged import Ragged
+from batchloom.core.tree import map_leaves
 from batchloom.running.forward import StepError
 
 LossFunction = Callable[[Any, Batch], tuple[Any, Any]]
@@ -19,6 +24,8 @@ Terms = dict[str, Any]
 # Up to this many classes, logits are widened to float64. For a vocabulary that would double the largest tensor.
 _DOUBLE_UP_TO = 1024
 _SLICE_ELEMENTS = 2**22
+LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs")
+NEXT_TOKEN = CausalLM.loss_form
 OWN, GIVEN, SCORED = "own", "given", "scored"
 
 
@@ -28,23 +35,31 @@ class RowLoss(NamedTuple):
     sums: torch.Tensor
     weights: torch.Tensor
     form: str | None
+    by_position: tuple[torch.Tensor, torch.Tensor] | None = None  # Each position's loss, and whether it counts.
 
 
-def loss_terms(returned: Any, outputs: Mapping[str, Any], batch: Batch, function: LossFunction | None) -> Terms:
+def loss_terms(
+    returned: Any, outputs: Mapping[str, Any], batch: Batch, function: LossFunction | None, objective: Any
+) -> Terms:
     """On the device, without waiting for it: the model's own loss, and each known loss that the shapes allow."""
     if function is not None:
         return {GIVEN: _call(function, returned, batch)}
     own, logits, labels = outputs.get("loss"), outputs.get("logits"), batch.get(LABELS)
     terms: Terms = {} if own is None else {OWN: torch.as_tensor(own)}
-    if not torch.is_tensor(labels) or len(labels) != batch.num_rows:
+    if not torch.is_tensor(labels) or (len(labels) != batch.num_rows and batch.packing is None):
         return terms
-    real = _real_labels(batch)
+    declared = objective.targets(batch) if hasattr(objective, "targets") else None
+    real = _real_labels(batch) if declared is None else declared != IGNORE
     if own is not None:
         terms[SCORED] = real
     if torch.is_tensor(logits) and logits.is_floating_point():
         logits = logits.unsqueeze(0) if logits.ndim == 0 else logits
         labels, real = labels.to(logits.device), real.to(logits.device)
-        terms.update(_known_losses(logits, labels, real, batch, checked=own is not None))
+        if declared is None:
+            terms.update(_known_losses(logits, labels, real, checked=own is not None))
+        elif logits.shape[:-1] == declared.shape:
+            losses = -log_probabilities(logits, declared.to(logits.device), log_normaliser(logits))
+            terms[getattr(objective, "loss_form", "cross-entropy")] = losses, real
     return terms
 
 
@@ -72,7 +87,7 @@ def _real_labels(batch: Batch) -> torch.Tensor:
 
 
 def _known_losses(
-    logits: torch.Tensor, labels: torch.Tensor, real: torch.Tensor, batch: Batch, checked: bool
+    logits: torch.Tensor, labels: torch.Tensor, real: torch.Tensor, checked: bool
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """Each position's loss and whether it counts. With no loss to check against, only cross-entropy is assumed."""
     found = {}
@@ -82,7 +97,7 @@ def _known_losses(
     if is_index and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1:
         targets = {"cross-entropy": torch.where(real, labels.long(), IGNORE)}
         if labels.ndim == 2 and checked:
-            targets["next-token cross-entropy"] = functional.pad(targets["cross-entropy"][:, 1:], (0, 1), value=IGNORE)
+            targets[NEXT_TOKEN] = shifted(targets["cross-entropy"], 1)
         normaliser = log_normaliser(logits)
         for form, wanted in targets.items():
             found[form] = -log_probabilities(logits, wanted, normaliser), wanted != IGNORE
@@ -122,6 +137,8 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
     if GIVEN in terms:
         sums, weights = terms[GIVEN]
         return RowLoss(sums.double(), weights.double(), GIVEN)
+    if batch.packing is not None:
+        terms = map_leaves(lambda _, leaf: _unpacked(leaf, batch), terms)
     own = terms.get(OWN)
     known = [_by_row(term[0], term[1], form) for form, term in terms.items() if form not in (OWN, SCORED)]
     if own is None:
@@ -144,10 +161,15 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
     return RowLoss(torch.where(weights > 0, means * weights, 0), weights, form)
 
 
+def _unpacked(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
+    tokens = batch.known_placements[IDS,]
+    return tokens.extract(tensor).pad() if tokens.fits(tensor) else tensor
+
+
 def _by_row(losses: torch.Tensor, counts: torch.Tensor, form: str) -> RowLoss:
     rows = len(losses)
     sums = torch.where(counts, losses.double(), 0).reshape(rows, losses.numel() // rows).sum(1)
-    return RowLoss(sums, counts.reshape(rows, counts.numel() // rows).sum(1).double(), form)
+    return RowLoss(sums, counts.reshape(rows, counts.numel() // rows).sum(1).double(), form, (losses, counts))
 
 
 def _gap(loss: RowLoss, own: float) -> float:
@@ -159,6 +181,19 @@ def _gap(loss: RowLoss, own: float) -> float:
         return 0.0
     gap = abs(mean - own) / max(abs(own), 0.1)
     return math.inf if math.isnan(gap) else gap
+
+
+def loss_column(name: str, loss: RowLoss) -> Ragged | None:
+    """One of `LOSS_NAMES` for each row, if this loss has it."""
+    rows = Layout.uniform(len(loss.sums), ())
+    if name in ("loss", "loss_weight"):
+        return Ragged(loss.sums / loss.weights if name == "loss" else loss.weights, rows)
+    if loss.by_position is None or loss.form not in ("cross-entropy", NEXT_TOKEN):
+        return None
+    if name == "log_prob":
+        return Ragged(0 - loss.sums, rows)
+    losses, counts = loss.by_position
+    return Ragged(-losses[counts].float(), Layout(loss.weights.long().numpy()[:, None]))
 
 
 def copies_input(batch: Batch) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from batchloom.batching.names import IDS, LABELS
 from batchloom.core.errors import BatchError, warn
+from batchloom.core.model import config_value
 from batchloom.running.axes import Frame
 from batchloom.running.engine import Engine
 from batchloom.running.failures import blame
 from batchloom.running.loss import GIVEN, OWN, Terms, copies_input
-from batchloom.running.model import config_value
 
 
 class LossChecks:
@@ -23,7 +23,7 @@ class LossChecks:
         batch = frame.batch
         if terms and OWN not in terms and GIVEN not in terms:
             if self._may_assume_loss is None:
-                self._may_assume_loss = not copies_input(batch)
+                self._may_assume_loss = hasattr(self._engine.objective, "targets") or not copies_input(batch)
                 if not self._may_assume_loss:
                     warn("the step returns no loss, and the labels may need shifting, so none is reported. Pass loss=.")
             if not self._may_assume_loss:

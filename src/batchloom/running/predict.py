@@ -11,8 +11,8 @@ import torch
 from batchloom.loading.sizes import Lengths
 from batchloom.results.chunk import Chunk, cell_bytes
 from batchloom.running.axes import Declared
-from batchloom.running.engine import LOSS_NAMES, Request, Step
-from batchloom.running.loss import LossFunction
+from batchloom.running.engine import Request, Step
+from batchloom.running.loss import LOSS_NAMES, LossFunction
 from batchloom.running.metrics import Metrics
 from batchloom.running.run import Options, Run, kept_names
 
@@ -30,6 +30,8 @@ def predict(
     loss: LossFunction | None = None,
     axes: Declared | None = None,
     check: bool = True,
+    context: int | None = None,
+    stride: int | None = None,
     max_tokens: int | None = None,
     batch_size: int | None = None,
     lengths: Lengths = None,
@@ -47,7 +49,9 @@ def predict(
     """
     names = None if keep is None else kept_names(keep)
     request = Request(names, any(name in LOSS_NAMES for name in names or ()), loss)
-    options = Options(step, axes, check, max_tokens, batch_size, lengths, device, dtype, num_workers, progress)
+    options = Options(
+        step, axes, check, context, stride, max_tokens, batch_size, lengths, device, dtype, num_workers, progress
+    )
     waiting = _Reorder()
     return _rows(Run(model, data, collator, request, options, Metrics(None), waiting.add, waiting.window), waiting)
 

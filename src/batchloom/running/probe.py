@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, name_of
 from batchloom.running.axes import Axis, Frame, TensorRule
+from batchloom.running.packed_axes import PackedRule
 
 
 class Kind(enum.Enum):
@@ -26,7 +28,7 @@ class Kind(enum.Enum):
     PER_BATCH = enum.auto()  # Only a batch of one row can say what it is for that row.
 
 
-Rule = TensorRule | Kind
+Rule = TensorRule | PackedRule | Kind
 
 
 class Sighting(NamedTuple):
@@ -48,9 +50,15 @@ def choose_rows(frame: Frame) -> list[list[int]]:
     for (first, first_width), (second, second_width) in combinations(zip(lengths, widths, strict=True), 2):
         if first_width == second_width and all(first[row] == second[row] for row in rows):
             rows.append(int((first != second).argmax()))
+    taken = {frame.num_rows}
+    if frame.pack_width is not None:
+        # A row that has others before it, and whose tokens cannot be mistaken for a count of rows.
+        tokens = frame.lengths(((IDS,), 0))
+        rows.insert(0, max(range(frame.num_rows), key=lambda row: (tokens[row] > 1, row > 0, -tokens[row])))
+        taken.add(frame.pack_width // max(int(tokens[rows[0]]), 1))
     rows = rows or [0]
+    taken.update(int(own[rows[0]]) for own in lengths)
     # Two or more copies, since `squeeze()` would hide a row axis of one.
-    taken = {frame.num_rows, *(int(own[rows[0]]) for own in lengths)}
     copies = next(number for number in count(2) if number not in taken)
     return [[rows[0]] * copies, *([row, row] for row in rows[1:])]
 
@@ -71,6 +79,8 @@ def find_rule(path: Path, sightings: Sequence[Sighting]) -> Rule:
     ndim = values[-1].ndim
     if len(values) == 1:  # The model could not take a second row, so there is nothing to compare with.
         return TensorRule(0, (None,) * (ndim - 1)) if values[0].shape[:1] == (1,) else Kind.PER_BATCH
+    if sightings[0].frame.pack_width is not None and (packed := PackedRule.find(values, [s.frame for s in sightings])):
+        return packed
     for folded in (False, True):
         rules = [TensorRule(axis, (None,) * (ndim - (not folded)), folded) for axis in range(ndim)]
         rules = [rule for rule in rules if _is_row_axis(rule, sightings)]

@@ -10,7 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, require_positive
+from batchloom.core.model import Borrowed
 from batchloom.loading.fetching import RowFetcher
 from batchloom.loading.plan import Budget, Plan
 from batchloom.loading.sizes import Lengths, Ruler, check_lengths
@@ -20,11 +22,12 @@ from batchloom.results.chunk import Chunk
 from batchloom.running.axes import Declared, check_declared
 from batchloom.running.engine import Engine, Request, Step
 from batchloom.running.forward import Forward
+from batchloom.running.generate import Generate
 from batchloom.running.inspector import Inspector
+from batchloom.running.language import LanguageStep, window_size
 from batchloom.running.metrics import Metrics
-from batchloom.running.model import Borrowed
 from batchloom.running.runner import Runner
-from batchloom.running.transfer import transfer_for
+from batchloom.running.transfer import Transfer, transfer_for
 from batchloom.running.work import MakeWork, Work, for_evaluation
 
 
@@ -33,6 +36,8 @@ class Options:
     step: Step | None
     axes: Declared | None
     check: bool
+    context: int | None
+    stride: int | None
     max_tokens: int | None
     batch_size: int | None
     lengths: Lengths
@@ -49,14 +54,29 @@ def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def default_budget(device: torch.device, ruler: Ruler) -> Budget:
+def default_budget(device: torch.device, ruler: Ruler, generates: bool) -> Budget:
     """On a CPU, batches that outgrow its caches are slower; a GPU needs far more to be busy."""
     if not ruler.saw_tokens:
         return Budget(None, 32 if device.type == "cpu" else 128)
+    if generates:  # Each step of decoding reads all the weights for one token a row, so it pays to have many rows.
+        return Budget(8192 if device.type == "cpu" else 65536, None)
     if device.type != "cpu":
         return Budget(16384, None, batch_cost=4096)
     threads = torch.get_num_threads()
     return Budget(max(1024, 128 * threads), None, batch_cost=32 * threads)
+
+
+def _engine(model: Any, collator: Any, request: Request, options: Options, transfer: Transfer) -> Engine:
+    objective, step = getattr(collator, "objective", None), options.step
+    if isinstance(step, Generate):
+        step = step.within(collator, request.names())
+    if step is not None:
+        return Engine(model, step, request, transfer, objective)
+    forward, language = Forward(model, request.names(), request.wants_loss), None
+    if isinstance(objective, Objective) and request.wants_loss and request.loss is None:
+        window = window_size(model, objective, options.context, options.stride)
+        language = LanguageStep(forward, objective, window, None if request.wants_scores else request.keep)
+    return Engine(model, forward, request, transfer, objective, language)
 
 
 class Run:
@@ -83,14 +103,17 @@ class Run:
         self._make_work = MakeWork(self._collator, request.names())
 
         device = self.borrowed.device
-        step = options.step or Forward(model, request.names(), request.wants_loss)
-        engine = Engine(model, step, request, transfer_for(device, self.borrowed.input_dtype))
-        self.runner = Runner(engine, Inspector(engine, options.axes or {}, options.check), metrics, self._finished)
+        engine = _engine(model, self._collator, request, options, transfer_for(device, self.borrowed.input_dtype))
+        axes = {**getattr(engine.step, "axes", {}), **(options.axes or {})}
+        self.runner = Runner(engine, Inspector(engine, axes, options.check), metrics, self._finished)
+        growth = (engine.step.max_new_tokens, engine.step.copies(model)) if isinstance(engine.step, Generate) else ()
         given = options.max_tokens is not None or options.batch_size is not None
         self._plan = Plan(
             self.source,
-            Ruler(self._collator, options.lengths),
-            Budget(options.max_tokens, options.batch_size) if given else lambda ruler: default_budget(device, ruler),
+            Ruler(self._collator, options.lengths, *growth),
+            Budget(options.max_tokens, options.batch_size)
+            if given
+            else lambda ruler: default_budget(device, ruler, bool(growth)),
             sort=options.batch_size != 1,
             order="probe" if window is None else "input",
             window=window,
@@ -119,4 +142,4 @@ class Run:
                 yield
             self.runner.flush()
         watch.report()
-        self.runner.tally.report()
+        self.runner.tally.report(states_stride=self._options.stride is None)

@@ -10,16 +10,16 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS
+from batchloom.batching.objectives.base import Objective, shifted
 from batchloom.core.errors import BatchError, warn
-from batchloom.core.layout import Layout
-from batchloom.core.ragged import Ragged
+from batchloom.core.model import has_vocabulary_head
 from batchloom.core.tree import Path, name_of, walk
 from batchloom.results.chunk import Cells, Chunk
 from batchloom.running.axes import Frame
-from batchloom.running.engine import LOSS_NAMES, PREDICTIONS, TARGETS, Engine, Returned
+from batchloom.running.engine import PREDICTIONS, TARGETS, Engine, Returned
 from batchloom.running.failures import blame, is_out_of_memory
 from batchloom.running.inspector import Inspector
-from batchloom.running.loss import RowLoss, row_loss
+from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, loss_column, row_loss
 from batchloom.running.loss_checks import LossChecks
 from batchloom.running.metrics import Metrics, Scores
 from batchloom.running.outputs import not_found
@@ -35,6 +35,8 @@ class Runner:
 
     def __init__(self, engine: Engine, inspector: Inspector, metrics: Metrics, emit: Callable[[Chunk], None]) -> None:
         self.tally = Tally()
+        self.tally.scores_language = isinstance(engine.objective, Objective) or has_vocabulary_head(engine.model)
+        self.tally.window = engine.language.window if engine.language else None
         self._engine, self._inspector, self._metrics, self._emit = engine, inspector, metrics, emit
         self._request = engine.request
         self._loss_checks = LossChecks(engine)
@@ -62,7 +64,7 @@ class Runner:
         if len(every) > 1 and _size(batch) >= self._too_large:
             return [every[: len(every) // 2], every[len(every) // 2 :]]
         tokens = batch.known_placements.get((IDS,))
-        if tokens is None or not tokens.layout.ndim:
+        if tokens is None or not tokens.layout.ndim or tokens.packed:
             return [every]
         # A sequence that is all padding (an absent choice, an empty row) gives outputs that mean nothing.
         firsts = tokens.layout.shapes[:, 0]
@@ -126,11 +128,13 @@ class Runner:
             self._notice(f"left out the outputs {list(map(name_of, per_batch))}, which have no axis of rows.")
             columns = {path: cells for path, cells in columns.items() if path not in per_batch}
         kept = self._kept(work, returned, columns, loss)
-        if self._request.wants_scores and (scores := self._scores(work, returned, columns)) is not None:
+        if self._request.wants_scores and (scores := self._scores(work, returned, columns, loss)) is not None:
             token_counts = frame.lengths(((IDS,), 0)) if ((IDS,), 0) in frame.widths else None
             self._metrics.update(scores, token_counts, None if loss is None else loss.form)
         assert batch.row_ids is not None
         self.tally.add(frame, batch.row_ids, loss)
+        if self._engine.language is not None:
+            self.tally.windowed_rows += len(self._engine.language.long_rows(batch))
         self._emit(Chunk(np.array(batch.row_ids, np.int64), kept))
         return True
 
@@ -141,9 +145,8 @@ class Runner:
         for name in returned.kept if self._request.keep is None else self._request.keep:
             if name in returned.kept:
                 kept |= _under(columns, returned.kept[name])
-            elif name in LOSS_NAMES and loss is not None:
-                values = loss.sums / loss.weights if name == "loss" else loss.weights
-                kept[(name,)] = Ragged(values, Layout.uniform(len(values), ()))
+            elif name in LOSS_NAMES and loss is not None and (column := loss_column(name, loss)) is not None:
+                kept[name,] = column
             elif inputs := work.inputs(name):
                 kept |= inputs
             elif work.may_lack(LABELS if name in LOSS_NAMES else name):
@@ -152,7 +155,9 @@ class Runner:
                 raise not_found(name, returned.available, work.field_names())
         return kept
 
-    def _scores(self, work: Work, returned: Returned, columns: dict[Path, Cells]) -> Scores | None:
+    def _scores(
+        self, work: Work, returned: Returned, columns: dict[Path, Cells], loss: RowLoss | None
+    ) -> Scores | None:
         found: list[tuple[Path, Cells]] = []
         for role, choice, default in (
             (PREDICTIONS, self._request.predictions, "logits"),
@@ -162,7 +167,7 @@ class Runner:
             if role in returned.scored:
                 options = _under(columns, returned.scored[role])
             elif name == LABELS and LABELS in work.batch:
-                options = batch_columns(work.batch, name)
+                options = batch_columns(self._with_targets(work.batch, returned, loss), name)
             elif not (options := work.inputs(name)) and work.may_lack(name):
                 return None
             option = f"{role[0].strip('<>')}="
@@ -176,6 +181,17 @@ class Runner:
         (path, predictions), (_, targets) = found
         name = name_of(path)
         return Scores(predictions, targets, name, self._request.predictions is None or "logit" in name)
+
+    def _with_targets(self, batch: Batch, returned: Returned, loss: RowLoss | None) -> Batch:
+        """The batch with each label at the position of the output that predicts it, as the loss has them."""
+        objective, batch = self._engine.objective, batch.copy()
+        if returned.scored.get(PREDICTIONS) == ("sequences",):
+            return batch
+        if hasattr(objective, "targets"):
+            batch[LABELS] = objective.targets(batch)
+        elif loss is not None and loss.form == NEXT_TOKEN:
+            batch[LABELS] = shifted(batch[LABELS], 1)
+        return batch
 
     def _notice(self, message: str) -> None:
         if message not in self._noticed:

@@ -12,6 +12,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.tree import Children, Path, name_of, split_containers, walk
 from batchloom.results.chunk import Cells, as_cells
 from batchloom.running.axes import Declared, Frame, InputAxis, TensorRule, declared_for, declared_rule
+from batchloom.running.packed_axes import PackedRule
 from batchloom.running.probe import Kind, Rule, Sighting, find_rule, is_row_list, needs_lengths
 
 Outputs = dict[Path, Any]
@@ -114,6 +115,8 @@ class Splitter:
             if isinstance(rule, TensorRule):
                 view = rule.view(leaf, frame)
                 fits = view is not None and rules.strayed(path, view, frame) is None
+            elif isinstance(rule, PackedRule):
+                fits = rule.view(leaf, frame) is not None
             elif rule is Kind.ROW_LIST:
                 fits = is_row_list([Sighting(leaf, frame)])
             elif rule is Kind.SHARED:
@@ -131,7 +134,9 @@ class Splitter:
             rule, entries = rules.by_path.get(path, Kind.SHARED), declared_for(self.declared, path)
             if entries is not None and leaf is not None:
                 rule = Kind.ROW_LIST if isinstance(leaf, (list, tuple)) else declared_rule(path, entries, frame)
-            if isinstance(rule, TensorRule) and (view := rule.view(leaf, frame)) is not None:
+                if isinstance(rule, TensorRule):
+                    rule = PackedRule.declared(rule, frame) or rule
+            if not isinstance(rule, Kind) and (view := rule.view(leaf, frame)) is not None:
                 columns[path] = rule.cut(path, view, frame)
             elif rule is Kind.ROW_LIST and len(leaf) == frame.num_rows:
                 columns[path] = as_cells(leaf)

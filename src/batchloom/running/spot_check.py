@@ -9,46 +9,7 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
-from batchloom.core.tree import walk
-
-_HALF = (torch.float16, torch.bfloat16)
-# As a share of the largest value. Rounding in float32 stays ten times below the first, even in deep models.
-_TOLERANCE, _HALF_TOLERANCE = 2e-4, 0.1
-
-
-def difference(first: Any, second: Any) -> float:
-    """The largest difference between two results, as a share of their largest value; infinite if they are unlike."""
-    ours, theirs = dict(walk(first)), dict(walk(second))
-    if ours.keys() != theirs.keys():
-        return float("inf")
-    return max(_leaf_difference(ours[path], theirs[path]) for path in ours)
-
-
-def _leaf_difference(first: Any, second: Any) -> float:
-    if isinstance(first, float) and isinstance(second, float):
-        first, second = torch.tensor(first), torch.tensor(second)
-    if not (torch.is_tensor(first) and torch.is_tensor(second)):
-        comparable = isinstance(first, (str, bytes, int, type(None), list))
-        return float("inf") if comparable and first != second else 0.0
-    if first.shape != second.shape:
-        return float("inf")
-    if not first.is_floating_point():
-        return 0.0 if torch.equal(first, second) else float("inf")
-    first, second = first.float(), second.float()
-    unequal = (first != second) & ~(first.isnan() & second.isnan())
-    if not unequal.any():
-        return 0.0
-    # Values that are all near zero are often what is left of a sum of larger ones, and carry its rounding.
-    scale = max(float(second.nan_to_num(0, 0, 0).abs().max()), 0.01)
-    return float((first - second)[unequal].abs().nan_to_num(float("inf")).max()) / scale
-
-
-def is_half(value: Any) -> bool:
-    return any(torch.is_tensor(leaf) and leaf.dtype in _HALF for _, leaf in walk(value))
-
-
-def agree(first: Any, second: Any, half: bool = False) -> bool:
-    return difference(first, second) <= (_HALF_TOLERANCE if half or is_half(first) else _TOLERANCE)
+from batchloom.core.compare import agree, difference, is_half
 
 
 def sees_padding(batched: Any, alone: Any, with_other_padding: Callable[[], Any], half: bool) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ import torch
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.collator import Collator
 from batchloom.batching.names import LABEL_ALIASES, LABELS, MASK, PER_TOKEN
+from batchloom.batching.objectives.base import Objective
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import as_objects, check_rows, raw_columns, read_column
 from batchloom.core.errors import BatchError
-from batchloom.core.tree import Path, is_under, name_of, nest, walk
+from batchloom.core.model import config_value, unwrap
+from batchloom.core.tree import Path, is_under, name_of
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.results.chunk import Cells, take_cells
-from batchloom.running.model import config_value, unwrap
 
 
 @dataclass
@@ -63,6 +64,9 @@ def for_evaluation(collator: Any, model: Any) -> Any:
         return collator
     collator = copy.copy(collator)
     collator.padding_side = "right"
+    collator.meet(model)
+    if isinstance(collator.objective, Objective):
+        collator.objective = collator.objective.for_evaluation()
     # A decoder's classifier looks for its config's pad id to find the last token.
     if type(unwrap(model)).__name__.endswith("ForSequenceClassification"):
         pad_id = config_value(model, "pad_token_id")
@@ -89,7 +93,8 @@ class MakeWork(CollateWithIds):
             raise BatchError(
                 f"the collator made {batch.num_rows} rows of {len(fetched.row_ids)}. It must keep each row."
             )
-        _pad_on_the_right(batch)
+        if any(placement.left for placement in batch.known_placements.values()):
+            batch = batch.padded_on("right")  # On the left, padding would move every token to another position.
         carried = {}
         for path, values in columns.items():
             renamed = (LABELS,) if path[0] in LABEL_ALIASES and (LABELS,) not in columns else path
@@ -152,14 +157,3 @@ def _holds(placement: Placement, tensor: torch.Tensor, values: torch.Tensor) -> 
     padding = tensor[torch.from_numpy(~placement.mask())]
     placement.pad = padding[0].item() if len(padding) else placement.pad
     return True
-
-
-def _pad_on_the_right(batch: Batch) -> None:
-    """Padding on the left moves every token of a model with absolute positions."""
-    placed = batch.placements()
-    if any(placement.left for _, placement in placed.values()):
-        tensors = dict(walk(batch))
-        for path, (tensor, placement) in placed.items():
-            right = batch.known_placements[path] = replace(placement, left=False)
-            tensors[path] = right.place(placement.extract(tensor))
-        batch.update(nest(tensors.items()))

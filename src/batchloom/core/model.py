@@ -72,6 +72,11 @@ def vocabulary_size(model: Any) -> int | None:
     return int(size)
 
 
+def has_vocabulary_head(model: Any) -> bool:
+    get_head = getattr(unwrap(model), "get_output_embeddings", None)
+    return get_head is not None and get_head() is not None
+
+
 class Borrowed:
     """A model on loan: inside `active()` it is in eval mode, on the device and in the dtype that were asked for.
 

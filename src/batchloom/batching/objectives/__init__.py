@@ -1,0 +1,1 @@
+"""Objectives: what a padded batch asks the model to predict."""

@@ -1,0 +1,126 @@
+"""What the objectives that hide tokens share: the vocabulary, and random numbers that belong to a row."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IGNORE, LABELS
+from batchloom.batching.objectives.base import Objective, attended, put
+from batchloom.batching.placement import Placement
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Array, Bools, Ints, offsets_of
+
+Bits = NDArray[np.uint64]
+Self = TypeVar("Self", bound="Masking")
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def scramble(bits: Bits) -> Bits:
+    """The output function of SplitMix64: numbers that differ in any bit come out unrelated."""
+    bits = bits + _GOLDEN
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits
+
+
+class Tokens:
+    """A batch's attended tokens, flat. `places` is each one's index in its row, whatever the padding."""
+
+    def __init__(self, batch: Batch, ids: torch.Tensor, placement: Placement) -> None:
+        self.real = attended(batch, placement)
+        self.padded: Array = ids.numpy()
+        self.ids: Ints = self.padded[self.real].astype(np.int64, copy=False)
+        self.lengths: Ints = np.count_nonzero(self.real, axis=1)
+        self.offsets = offsets_of(self.lengths)
+        self.places: Ints = np.arange(len(self.ids)) - np.repeat(self.offsets[:-1], self.lengths)
+        self.placement = placement
+
+    def draws(self, row_keys: Bits) -> Bits:
+        """64 random bits for each token, from its row's key and its place."""
+        return scramble(np.repeat(row_keys, self.lengths) + self.places.view(np.uint64) * _GOLDEN)
+
+
+class Masking(Objective):
+    def __init__(self, seed: int | None, mask_id: int | None, special_ids: Iterable[int] | None) -> None:
+        self.seed, self.mask_id = seed, mask_id
+        self.special_ids = None if special_ids is None else tuple(special_ids)
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+
+    def set_epoch(self, epoch: int) -> None:
+        """The epoch is in shared memory, so that persistent loader workers see it too."""
+        self._epoch.fill_(epoch)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()
+
+    def bound(self: Self, tokenizer: Any, model: Any) -> Self:
+        bound = copy.copy(self)
+        if bound.mask_id is None:
+            bound.mask_id = getattr(tokenizer, "mask_token_id", None)
+        if bound.mask_id is None:
+            raise self._needs("a mask token", "mask_id")
+        if bound.special_ids is None:
+            bound.special_ids = tuple(getattr(tokenizer, "all_special_ids", ()))
+        return bound
+
+    def _needs(self, what: str, option: str) -> BatchError:
+        name = type(self).__name__
+        return BatchError(f"{name} needs {what}. Give the Collator a tokenizer that has it, or pass {name}({option}=).")
+
+    def for_evaluation(self: Self) -> Self:
+        if self.seed is not None:
+            return self
+        seeded = copy.copy(self)
+        Masking.__init__(seeded, 0, self.mask_id, self.special_ids)
+        return seeded
+
+    def read(self, batch: Batch) -> tuple[Tokens, Bools, Bits]:
+        """The batch's tokens, which of them may be hidden, and a random key for each row."""
+        if self.mask_id is None:
+            raise self._needs("a mask token", "mask_id")
+        tokens = Tokens(batch, *self.tokens(batch))
+        self.per_token(batch, LABELS)
+        may_hide = ~is_among(tokens.ids, self.special_ids or ())
+        if (special := batch.pop("special_tokens_mask", None)) is not None:
+            may_hide &= special.numpy()[tokens.real] == 0
+        return tokens, may_hide, self._row_keys(tokens)
+
+    def _row_keys(self, tokens: Tokens) -> Bits:
+        if self.seed is None:
+            return torch.randint(2**63 - 1, (len(tokens.lengths),)).numpy().view(np.uint64)
+        weights = scramble(np.arange(tokens.padded.shape[1], dtype=np.uint64)) | np.uint64(1)
+        totals = np.zeros(len(tokens.ids) + 1, np.uint64)
+        np.cumsum((tokens.ids + 1).view(np.uint64) * weights[tokens.places], out=totals[1:])
+        salt = scramble(scramble(np.array([self.seed % 2**64], np.uint64)) + np.uint64(int(self._epoch) % 2**64))
+        return scramble(np.diff(totals[tokens.offsets]) ^ salt)
+
+    def hide(self, batch: Batch, tokens: Tokens, chosen: Ints, shown: Ints | int) -> None:
+        """Make the `chosen` flat tokens the targets, and put `shown` in their place."""
+        spots = np.flatnonzero(tokens.real)[chosen]
+        ids, labels = tokens.padded.astype(np.int64), np.full(tokens.padded.shape, IGNORE, np.int64)
+        ids.reshape(-1)[spots], labels.reshape(-1)[spots] = shown, tokens.ids[chosen]
+        batch["input_ids"] = torch.from_numpy(ids)
+        put(batch, LABELS, torch.from_numpy(labels), tokens.placement, IGNORE)
+
+
+def is_among(ids: Ints, listed: tuple[int, ...]) -> Bools:
+    table = np.zeros(max(listed, default=0) + 2, bool)
+    table[list(listed)] = True
+    return table.take(ids, mode="clip")
+
+
+def require_share(**shares: float) -> None:
+    for name, share in shares.items():
+        if not 0 <= share <= 1:
+            raise BatchError(f"{name} is a share from 0 to 1, but got {share!r}.")
