@@ -32,7 +32,7 @@ def main():
 
 def compare(title, rows, stock, ours, at_least):
     seconds, batches = race(
-        f"Collating for {title}", {"stock": lambda: stock(rows), "batchloom": lambda: ours(rows)}, rounds=15, calls=30
+        f"Collating for {title}", {"stock": lambda: stock(rows), "batchloom": lambda: ours(rows)}, rounds=25, calls=40
     )
     for name, expected in batches["stock"].items():
         is_random = title == "masked LM" and name != "attention_mask"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -79,6 +78,13 @@ class Batch(dict[str, Any]):
                     found[path] = (leaf, placement)
         return found
 
+    def placed(self, name: str) -> tuple[torch.Tensor, Placement] | None:
+        """One entry of `placements`."""
+        if name not in self:
+            return None
+        placement = self.known_placements.get((name,))
+        return (self[name], placement) if placement and placement.fits(self[name]) else self.placements().get((name,))
+
     def _token_placement(self) -> Placement | None:
         tokens = self.known_placements.get((IDS,))
         if tokens is not None and tokens.fits(self.get(IDS)):
@@ -131,7 +137,7 @@ class Batch(dict[str, Any]):
                 old.layout.shapes[:, : tokens.layout.ndim], tokens.layout.shapes
             )
             if old.left != left and old.sequence_axis is not None and (follows or not left) and path[-1] not in DECODER:
-                new = replace(old, left=left)
+                new = old.but(left=left)
                 moved[path] = (new.place(old.extract(tensor)).to(tensor.device), new)
         batch = self._map(lambda path, tensor: moved[path][0] if path in moved else tensor)
         batch.known_placements |= {path: placement for path, (_, placement) in (placed | moved).items()}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -36,8 +34,7 @@ def like_tokens(path: Path, tensor: torch.Tensor, tokens: Placement | None) -> P
     if path[-1] == LABELS and (padding != IGNORE).any():
         return Placement.whole(tensor)
     inner = Layout.uniform(len(tokens.layout), tensor.shape[depth + 1 :]).shapes
-    return replace(
-        tokens,
+    return tokens.but(
         layout=Layout(np.hstack([tokens.layout.shapes, inner]), tokens.layout.levels),
         widths=tuple(tensor.shape[1:]),
         pad=padding.reshape(-1)[0].item() if padding.numel() else IGNORE if path[-1] == LABELS else 0,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Packing:
             made["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         for name, values in made.items():
             items[name] = torch.from_numpy(values[None]).to(device)
-            placements[name,] = replace(tokens, pad=0, source=None, derived=True)
+            placements[name,] = tokens.but(pad=0, source=None, derived=True)
         if self.cu_seq_lens:
             items["cu_seq_lens_q"] = items["cu_seq_lens_k"] = torch.from_numpy(starts.astype(np.int32)).to(device)
             items["max_length_q"] = items["max_length_k"] = int(lengths.max(initial=0))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,13 @@ class Placement:
         """The placement of a tensor without padding."""
         return cls(Layout.uniform(len(tensor), tensor.shape[1:]), tuple(tensor.shape[1:]))
 
+    def but(self, **changes: Any) -> Placement:
+        """`dataclasses.replace`, in a tenth of the time."""
+        changed = Placement(*_FIELDS_OF(self))
+        for name, value in changes.items():
+            setattr(changed, name, value)
+        return changed
+
     @property
     def sequence_axes(self) -> range:
         return (
@@ -73,9 +81,9 @@ class Placement:
             return self.layout
         return Layout(np.array([[self.layout.shapes[:, 0].sum(), *self.widths[1:]]]))
 
-    def place(self, ragged: Ragged) -> torch.Tensor:
+    def place(self, ragged: Ragged, real: Bools | None = None) -> torch.Tensor:
         stored = Ragged(ragged.values, self._stored()) if self.packed else ragged
-        return stored.pad(self.pad, self.widths, self.left_axes)
+        return stored.pad(self.pad, self.widths, self.left_axes, real)
 
     def extract(self, tensor: torch.Tensor) -> Ragged:
         return Ragged(Ragged.unpad(tensor.detach().cpu(), self._stored(), self.left_axes).values, self.layout)
@@ -89,8 +97,7 @@ class Placement:
 
     def select(self, tensor: torch.Tensor, indices: Ints, multiple: int | None) -> tuple[torch.Tensor, Placement]:
         """Some of the rows, no wider than they need to be."""
-        chosen = replace(
-            self,
+        chosen = self.but(
             layout=self.layout.take(indices),
             present=None if self.present is None else self.present[indices],
             multiple=self.multiple if multiple is None or self.multiple == 1 else multiple,
@@ -116,3 +123,6 @@ class Placement:
                 values = [value.numpy() for value in values]
         present = np.ones(len(values), bool) if self.present is None else self.present
         return [value if has else None for value, has in zip(values, present, strict=True)]
+
+
+_FIELDS_OF = attrgetter(*(field.name for field in fields(Placement)))

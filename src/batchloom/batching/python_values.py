@@ -6,8 +6,9 @@ import array
 import functools
 import reprlib
 import struct
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -58,23 +59,21 @@ def _packer(length: int, code: str) -> Callable[..., bytes]:
 
 def _pack_lists(lists: Sequence[Any]) -> Array | None:
     """Lists of plain ints or floats in one C call each. Every call checks types, so 2.75 is never cut to 2."""
-    kind = next((type(items[0]) for items in lists if items), None)
-    if kind is int:
-        unsigned = array.array("Q")  # The quickest converter, but it refuses negative numbers.
-        try:
-            for items in lists:
-                unsigned.fromlist(items)
-        except (TypeError, OverflowError):
-            pass
-        else:
-            flat = np.frombuffer(unsigned, np.int64)
-            return flat if np.minimum.reduce(flat) >= 0 else None
+    first: Any = next((items[0] for items in lists if items), None)
+    kind = type(first)
+    # The narrower the type, the quicker its converter. Each refuses what does not fit, and the next one is tried.
+    if kind is int and first in (0, 1):
+        with suppress(TypeError, ValueError):
+            return np.frombuffer(b"".join(map(bytearray, lists)), np.uint8).astype(np.int64)
+    if kind is int and first >= 0:
+        with suppress(TypeError, OverflowError):
+            unsigned = array.array("I")
+            deque(map(unsigned.fromlist, lists), maxlen=0)
+            return np.frombuffer(unsigned, "I").astype(np.int64)
     if kind is int or kind is float:
         code = "q" if kind is int else "d"
-        try:
+        with suppress(struct.error, TypeError, ValueError, RuntimeError):
             return np.frombuffer(bytearray().join([_packer(len(items), code)(*items) for items in lists]), code)
-        except (struct.error, TypeError, ValueError, RuntimeError):
-            pass
     return None
 
 

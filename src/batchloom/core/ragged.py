@@ -57,22 +57,33 @@ class Ragged:
         return cls(as_tensor(flat, padded.dtype), layout)
 
     def pad(
-        self, fill: float = 0, widths: Sequence[int] | None = None, left_axes: Collection[int] = ()
+        self,
+        fill: float = 0,
+        widths: Sequence[int] | None = None,
+        left_axes: Collection[int] = (),
+        real: Bools | None = None,
     ) -> torch.Tensor:
-        """One tensor of shape `(rows, *widths)`. It shares memory with `values` when no row needs padding."""
-        layout = self.layout
+        """One tensor of shape `(rows, *widths)`. It shares memory with `values` when no row needs padding.
+
+        `real` is the layout's mask, for a caller that has it already.
+        """
+        layout, dtype = self.layout, self.values.dtype
         widths = layout.widths() if widths is None else widths
-        depth = layout.padded_depth(widths)
-        if depth == 0:
-            return self.values.view(len(layout), *widths)
-        flat, shape = as_numpy(self.values), (len(layout), *widths)
-        padded = np.zeros(shape, flat.dtype) if fill == 0 else np.full(shape, fill_value(fill, self.values.dtype))
+        shape = (len(layout.shapes), *widths)
+        if self.values.numel() == math.prod(shape):
+            return self.values.view(shape)
+        flat = as_numpy(self.values)
+        padded = np.empty(shape, flat.dtype)
+        padded[...] = fill_value(fill, dtype) if fill else 0
         if _copies_by_block(layout, widths):
             for box, row in _blocks(flat, layout, widths, left_axes):
                 padded[box] = row
+        elif real is not None:
+            padded[real] = flat
         elif flat.size:
+            depth = layout.padded_depth(widths)
             padded[layout.mask(widths[:depth], left_axes)] = flat.reshape(-1, *widths[depth:])
-        return as_tensor(padded, self.values.dtype)
+        return as_tensor(padded, dtype)
 
     @cached_property
     def offsets(self) -> Ints:

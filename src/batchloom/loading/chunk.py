@@ -88,8 +88,9 @@ class Blocks:
             while len(held := reader.read(_STREAM_BLOCK_ROWS)):
                 yield held.data
         else:
-            for start in range(0, len(self._source), _BLOCK_ROWS):
-                yield self._source.span(start, min(start + _BLOCK_ROWS, len(self._source)))
+            step = min(self._source.block_rows, _BLOCK_ROWS)
+            for start in range(0, len(self._source), step):
+                yield self._source.span(start, min(start + step, len(self._source)))
 
     def _table(self, flat: dict[str, Array]) -> pa.Table:
         total = len(flat[IDS])

@@ -204,5 +204,5 @@ class Plan:
         if random is not None and (self.sort or packs):
             return [batches[index] for index in random.permutation(len(batches))]
         if self.order == "input":
-            return sorted(batches, key=np.min)
+            return [batches[index] for index in np.minimum.reduceat(places, bounds[:-1]).argsort().tolist()]
         return [batches[-1], *batches[:-1]] if self.order == "probe" else batches

@@ -23,8 +23,6 @@ from batchloom.loading.sources import IndexedRows, Source
 
 Lengths = str | Sequence[int] | Callable[[Mapping[str, Any]], int] | None
 
-# Rows are measured a block at a time, so that a dataset which decodes its rows never has them all in memory.
-_BLOCK_ROWS, _BLOCK_ROWS_IN_MEMORY = 256, 65536
 _TOKEN_FIELDS = (IDS, LABELS, "decoder_input_ids")
 
 
@@ -52,7 +50,7 @@ class Ruler:
         if not (self._lengths is None or isinstance(self._lengths, str) or callable(self._lengths)):
             sizes[:, 1] = self._lengths[first_id : first_id + len(sizes)]
         else:
-            step = _BLOCK_ROWS_IN_MEMORY if source.in_memory else _BLOCK_ROWS
+            step = source.block_rows
             for done in range(0, len(sizes), step):
                 rows = source.span(start + done, min(start + done + step, stop))
                 try:
@@ -134,5 +132,7 @@ def _arrow_shapes(array: pa.Array) -> Ints:
     num_rows, levels = len(array), []
     while arrow_values.is_numeric(array.type) and arrow_values.is_list(array.type):
         levels.append(arrow_values.list_lengths(array))
+        if pa.types.is_primitive(array.type.value_type):
+            break
         array = arrow_values.unwrap(array.flatten())
     return Layout.from_levels(num_rows, levels).shapes

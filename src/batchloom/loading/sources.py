@@ -28,6 +28,8 @@ class IndexedRows:
 
     def __init__(self, data: Any) -> None:
         self.data = data
+        # How many rows to read at a time. A dataset that decodes its rows must never have many of them in memory.
+        self.block_rows = 65536 if type(data) in (list, tuple, *ARROW_TABLES) else 256
 
     def __len__(self) -> int:
         return len(self.data)
@@ -40,16 +42,9 @@ class IndexedRows:
     def span(self, start: int, stop: int) -> Rows:
         return self.data[start:stop] if type(self.data) is list else self.take(list(range(start, stop)))
 
-    @property
-    def in_memory(self) -> bool:
-        """Whether rows are at hand, so that reading them all at once costs nothing."""
-        return type(self.data) in (list, tuple)
-
 
 class ArrowRows(IndexedRows):
     """An Arrow table."""
-
-    in_memory = True
 
     @cached_property
     def _chunks(self) -> list[pa.RecordBatch]:
@@ -79,6 +74,10 @@ class ArrowRows(IndexedRows):
 
 class DatasetRows(IndexedRows):
     """A large `datasets.Dataset` in the Arrow format, which applies the index left by `shuffle` or `select`."""
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+        self.block_rows = _COPY_BLOCK_ROWS
 
     def take(self, ids: list[int]) -> Rows:
         return self.data[ids].combine_chunks()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,7 +43,7 @@ class Objective:
         return self
 
     def tokens(self, batch: Batch) -> tuple[torch.Tensor, Placement]:
-        found = batch.placements().get((IDS,))
+        found = batch.placed(IDS)
         if found is None or found[0].ndim != 2 or found[0].is_floating_point():
             raise BatchError(
                 f"{type(self).__name__} needs one list of token ids in each row; the batch has the fields "
@@ -55,10 +54,10 @@ class Objective:
 
     def per_token(self, batch: Batch, name: str) -> torch.Tensor | None:
         """A field that, if the rows have it, must have one entry for each token."""
-        placed = batch.placements()
-        if (name,) not in placed:
+        found = batch.placed(name)
+        if found is None:
             return None
-        (tensor, own), (_, tokens) = placed[name,], placed[IDS,]
+        (tensor, own), (_, tokens) = found, self.tokens(batch)
         if own.layout.ndim == 1 and not (own.layout.shapes != tokens.layout.shapes).any():
             return tensor
         position = int((own.layout.shapes != tokens.layout.shapes).argmax()) if own.layout.ndim == 1 else 0
@@ -78,15 +77,14 @@ def shifted(labels: torch.Tensor, shift: int) -> torch.Tensor:
 
 def attended(batch: Batch, tokens: Placement) -> Bools:
     """The positions that are real, and that the row's own attention mask does not hide."""
-    real = tokens.mask()
-    mask = batch.known_placements.get((MASK,))
-    if MASK in batch and not (mask is not None and mask.derived):
-        real &= batch[MASK].numpy().astype(np.bool_)
-    return real
+    if (found := batch.placed(MASK)) is None:
+        return tokens.mask()
+    real: Bools = found[0].numpy().astype(np.bool_)
+    return real if found[1].pad == 0 else real & tokens.mask()
 
 
 def put(batch: Batch, name: str, tensor: torch.Tensor, like: Placement, pad: float, **changes: Any) -> None:
     """Add a field whose rows lie as those of `like` do."""
     source = getattr(batch.known_placements.get((name,)), "source", None)
     batch[name] = tensor
-    batch.known_placements[name,] = replace(like, pad=pad, present=None, source=source, **changes)
+    batch.known_placements[name,] = like.but(pad=pad, present=None, source=source, **changes)

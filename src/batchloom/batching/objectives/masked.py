@@ -11,7 +11,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.masking import Masking, Tokens, require_share, scramble
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Bools
+from batchloom.core.layout import Bools, Ints
 
 WORD_IDS = "word_ids"
 
@@ -69,21 +69,22 @@ class MaskedLM(Masking):
 
     def __call__(self, batch: Batch) -> Batch:
         tokens, may_hide, keys = self.read(batch)
-        draws = tokens.draws(keys)
+        draws = by_word = tokens.draws(keys).reshape(-1)
         if self.whole_word:
             # Each token takes the draw of its word's first token, so a word is also masked or kept as a whole.
-            starts = self._word_starts(batch, tokens, may_hide)
+            starts = self._word_starts(batch, tokens, may_hide).reshape(-1)
             by_word = draws[np.flatnonzero(starts)[starts.cumsum() - 1]]
-        else:
-            by_word = draws
-        chosen = np.flatnonzero((by_word >> np.uint64(32) < np.uint64(self.rate * 2**32)) & may_hide)
-        fate = (by_word[chosen] & np.uint64(2**32 - 1)) / 2**32
-        shown = np.where(fate < self.mask_share, self.mask_id or 0, tokens.ids[chosen])
-        replaced = (fate >= self.mask_share) & (fate < self.mask_share + self.random_share)
-        if replaced.any():
+        limit = round(self.rate * 2**32)
+        chosen = np.flatnonzero(may_hide.reshape(-1) & (by_word < np.uint32(limit) if limit < 2**32 else True))
+        # Among the chosen, the draws are again uniform, below the limit.
+        fate = by_word[chosen] / max(limit, 1)
+        shown = np.where(fate < self.mask_share, self.mask_id or 0, tokens.ids.take(chosen))
+        replaced = ((fate >= self.mask_share) & (fate < self.mask_share + self.random_share)).nonzero()[0]
+        if len(replaced):
             if not len(self.ordinary_ids):
                 raise self._needs("the size of the vocabulary", "vocab_size")
-            shown[replaced] = self.ordinary_ids[scramble(draws[chosen[replaced]]) % np.uint64(len(self.ordinary_ids))]
+            picks = scramble(draws[chosen[replaced]].astype(np.uint64)) % np.uint64(len(self.ordinary_ids))
+            shown[replaced] = self.ordinary_ids[picks]
         self.hide(batch, tokens, chosen, shown)
         return batch
 
@@ -92,25 +93,22 @@ class MaskedLM(Masking):
             starts = np.diff(_word_numbers(batch, tokens), prepend=-1) != 0
         elif self.continues_word is not None:
             starts = ~self.continues_word.take(tokens.ids, mode="clip")
+            starts[:, 1:] |= ~may_hide[:, :-1]
         else:
             raise BatchError(f"whole_word needs a tokenizer that marks words, or a {WORD_IDS!r} field in each row.")
-        starts[1:] |= ~may_hide[:-1] & (WORD_IDS not in batch.meta)
-        return starts | (tokens.places == 0)  # type: ignore[no-any-return]
+        return np.asarray(starts | (tokens.places == 0))
 
 
-def _word_numbers(batch: Batch, tokens: Tokens) -> Any:
-    lengths = tokens.placement.layout.shapes[:, 0].tolist()
+def _word_numbers(batch: Batch, tokens: Tokens) -> Ints:
+    flat, lengths = [], tokens.placement.layout.shapes[:, 0].tolist()
     for position, (words, length) in enumerate(zip(batch.meta[WORD_IDS], lengths, strict=True)):
         if words is None or (len(words) != length and not (position in batch.truncated_rows and len(words) > length)):
-            raise BatchError(
-                f"needs one entry for each of the row's {length} {IDS}. Fix the row.", WORD_IDS, None, position
-            )
-    flat = [
-        -1 if word is None else int(word)
-        for words, n in zip(batch.meta[WORD_IDS], lengths, strict=True)
-        for word in words[:n]
-    ]
-    return np.array(flat, np.int64)[tokens.real[tokens.placement.mask()]]
+            problem = f"needs one entry for each of the row's {length} {IDS}. Fix the row."
+            raise BatchError(problem, field=WORD_IDS, position=position)
+        flat += [-1 if word is None else int(word) for word in words[:length]]
+    numbers = np.full(tokens.ids.shape, -1, np.int64)
+    numbers[tokens.placement.mask()] = flat
+    return numbers
 
 
 def _continuations(vocabulary: dict[str, int]) -> Bools | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective, attended, put
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Array, Bools, Ints, offsets_of
+from batchloom.core.layout import Bools, Ints
 
 Bits = NDArray[np.uint64]
 Self = TypeVar("Self", bound="Masking")
@@ -34,20 +35,31 @@ def scramble(bits: Bits) -> Bits:
 
 
 class Tokens:
-    """A batch's attended tokens, flat. `places` is each one's index in its row, whatever the padding."""
+    """A batch's ids, and `places`: each position's index in its row, on whichever side the padding is."""
 
     def __init__(self, batch: Batch, ids: torch.Tensor, placement: Placement) -> None:
-        self.real = attended(batch, placement)
-        self.padded: Array = ids.numpy()
-        self.ids: Ints = self.padded[self.real].astype(np.int64, copy=False)
-        self.lengths: Ints = np.count_nonzero(self.real, axis=1)
-        self.offsets = offsets_of(self.lengths)
-        self.places: Ints = np.arange(len(self.ids)) - np.repeat(self.offsets[:-1], self.lengths)
-        self.placement = placement
+        self.placement, self.real = placement, attended(batch, placement)
+        self.ids: Ints = ids.numpy().astype(np.int64, copy=False)
+        self.width: int = self.ids.shape[1]
+        self.places: Ints = np.arange(self.width)
+        if placement.left:
+            self.places = (self.places - (self.width - placement.layout.shapes)).clip(0)
 
-    def draws(self, row_keys: Bits) -> Bits:
-        """64 random bits for each token, from its row's key and its place."""
-        return scramble(np.repeat(row_keys, self.lengths) + self.places.view(np.uint64) * _GOLDEN)
+    def draws(self, row_keys: Bits) -> NDArray[np.uint32]:
+        """32 random bits for each position, from its row's key and its place. The steps are MurmurHash3's last."""
+        bits: NDArray[np.uint32] = row_keys.astype(np.uint32)[:, None] ^ _by_place(self.width)[self.places].astype(
+            np.uint32
+        )
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            bits ^= bits >> np.uint32(shift)
+            bits *= np.uint32(factor)
+        bits ^= bits >> np.uint32(16)
+        return bits
+
+
+@functools.lru_cache(maxsize=256)
+def _by_place(width: int) -> Bits:
+    return scramble(np.arange(width, dtype=np.uint64)) | np.uint64(1)
 
 
 class Masking(Objective):
@@ -91,33 +103,33 @@ class Masking(Objective):
             raise self._needs("a mask token", "mask_id")
         tokens = Tokens(batch, *self.tokens(batch))
         self.per_token(batch, LABELS)
-        may_hide = ~is_among(tokens.ids, self.special_ids or ())
+        may_hide = tokens.real & _all_but(self.special_ids or ()).take(tokens.ids, mode="clip")
         if (special := batch.pop("special_tokens_mask", None)) is not None:
-            may_hide &= special.numpy()[tokens.real] == 0
+            may_hide &= special.numpy() == 0
         return tokens, may_hide, self._row_keys(tokens)
 
     def _row_keys(self, tokens: Tokens) -> Bits:
         if self.seed is None:
-            return torch.randint(2**63 - 1, (len(tokens.lengths),)).numpy().view(np.uint64)
-        weights = scramble(np.arange(tokens.padded.shape[1], dtype=np.uint64)) | np.uint64(1)
-        totals = np.zeros(len(tokens.ids) + 1, np.uint64)
-        np.cumsum((tokens.ids + 1).view(np.uint64) * weights[tokens.places], out=totals[1:])
+            return torch.randint(2**63 - 1, (len(tokens.ids),)).numpy().view(np.uint64)
+        terms = (tokens.ids + 1).view(np.uint64) * _by_place(tokens.width)[tokens.places]
         salt = scramble(scramble(np.array([self.seed % 2**64], np.uint64)) + np.uint64(int(self._epoch) % 2**64))
-        return scramble(np.diff(totals[tokens.offsets]) ^ salt)
+        return scramble(terms.sum(axis=1, where=tokens.real) ^ salt)
 
     def hide(self, batch: Batch, tokens: Tokens, chosen: Ints, shown: Ints | int) -> None:
-        """Make the `chosen` flat tokens the targets, and put `shown` in their place."""
-        spots = np.flatnonzero(tokens.real)[chosen]
-        ids, labels = tokens.padded.astype(np.int64), np.full(tokens.padded.shape, IGNORE, np.int64)
-        ids.reshape(-1)[spots], labels.reshape(-1)[spots] = shown, tokens.ids[chosen]
+        """Make the tokens at these flat positions the targets, and put `shown` in their place."""
+        ids, labels = tokens.ids.copy(), np.full(tokens.ids.shape, IGNORE, np.int64)
+        labels.put(chosen, ids.take(chosen))
+        ids.put(chosen, shown)
         batch["input_ids"] = torch.from_numpy(ids)
         put(batch, LABELS, torch.from_numpy(labels), tokens.placement, IGNORE)
 
 
-def is_among(ids: Ints, listed: tuple[int, ...]) -> Bools:
-    table = np.zeros(max(listed, default=0) + 2, bool)
-    table[list(listed)] = True
-    return table.take(ids, mode="clip")
+@functools.lru_cache(maxsize=16)
+def _all_but(special_ids: tuple[int, ...]) -> Bools:
+    """A table by token id. Its last entry stands for all larger ids."""
+    table = np.ones(max(special_ids, default=0) + 2, bool)
+    table[list(special_ids)] = False
+    return table
 
 
 def require_share(**shares: float) -> None:

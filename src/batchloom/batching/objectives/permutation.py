@@ -45,15 +45,15 @@ class PermutationLM(Masking):
 
     def __call__(self, batch: Batch) -> Batch:
         tokens, may_hide, keys = self.read(batch)
-        spans = [self._spans(length, key) for length, key in zip(tokens.lengths.tolist(), keys.tolist(), strict=True)]
-        hidden = np.concatenate(spans) & may_hide
+        hidden, lengths = np.zeros_like(may_hide), tokens.placement.layout.shapes[:, 0].tolist()
+        hidden[tokens.placement.mask()] = np.concatenate(list(map(self._spans, lengths, keys.tolist())))
+        hidden &= may_hide
         self.hide(batch, tokens, np.flatnonzero(hidden), self.mask_id or 0)
 
         # A hidden token's turn in the order is positive; all other tokens have their turn before any of them.
-        turn = np.zeros(tokens.real.shape, np.uint64)
-        turn[tokens.real] = np.where(hidden, tokens.draws(keys) | np.uint64(1), np.uint64(0))
+        turn = np.where(hidden, tokens.draws(keys) | np.uint32(1), np.uint32(0))
         unseen = (turn[:, :, None] <= turn[:, None, :]) & (turn[:, None, :] > 0)
-        rows, width = len(tokens.real), tokens.real.shape[1]
+        rows, width = len(tokens.real), tokens.width
         square = {"layout": Layout(tokens.placement.layout.shapes.repeat(2, axis=1)), "widths": (width, width)}
         for name, tensor in (
             ("perm_mask", torch.from_numpy(unseen)),

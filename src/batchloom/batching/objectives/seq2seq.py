@@ -50,7 +50,7 @@ class Seq2Seq(Objective):
             self._models_own = prepare
 
     def __call__(self, batch: Batch) -> Batch:
-        found = batch.placements().get((LABELS,))
+        found = batch.placed(LABELS)
         if found is None:  # Rows to generate from need no labels.
             return batch
         labels, placement = found
