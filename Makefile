@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-models test-install lint bench
+.PHONY: demo test test-models test-install test-slow lint bench
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -15,6 +15,9 @@ test-models: .venv/installed-dev
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -q -m install
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

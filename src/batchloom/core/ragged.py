@@ -92,6 +92,10 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.layout)
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.layout.shapes.nbytes
+
     def __getitem__(self, row: int) -> Any:
         """One row as a view of `values`; a jagged row comes as nested lists."""
         if self.layout.levels is not None and (alone := self.take(np.array([row]))).layout.levels is not None:

@@ -3,29 +3,94 @@
 from __future__ import annotations
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchloom.core.layout import Ints, Layout
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Array, Ints, Layout, offsets_of
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, nest
+from batchloom.core.tree import Path, walk
 
-Cells = Ragged | list[Any]
+PREDICTIONS, TARGETS, TOKEN_COUNTS = ("<predictions>",), ("<targets>",), ("<token_counts>",)
+
+
+class StoredCells(ABC):
+    """A column on disk."""
+
+    holds_tensors = False
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, row: int) -> Any: ...
+
+    @abstractmethod
+    def load(self, start: int = 0, stop: int | None = None) -> Ragged | list[Any]: ...
+
+
+Cells = Ragged | list[Any] | StoredCells
+
+
+def loaded(cells: Cells) -> Ragged | list[Any]:
+    return cells.load() if isinstance(cells, StoredCells) else cells
+
+
+def is_hidden(path: Path) -> bool:
+    """Whether a column is batchloom's own, kept to finish the metrics from."""
+    return path in (PREDICTIONS, TARGETS, TOKEN_COUNTS)
 
 
 @dataclass(eq=False)
 class Chunk:
-    """`columns[path][i]` belongs to dataset row `row_ids[i]`."""
+    """One batch: `columns[path][i]` belongs to dataset row `row_ids[i]`. `notes` are JSON values about the batch."""
 
     row_ids: Ints
     columns: dict[Path, Cells]
+    notes: dict[str, Any] = field(default_factory=dict)
 
-    def row(self, position: int) -> dict[str, Any]:
-        return nest((path, cells[position]) for path, cells in self.columns.items())
+
+@dataclass(eq=False)
+class Contents:
+    """Chunks or shards, and where each row lies among them. If not every row is there, `present` has their ids."""
+
+    chunks: Sequence[Any]
+    num_rows: int
+    chunk_of: Array
+    position_of: Array
+    paths: list[Path]
+    present: Ints | None = None
+    owned: object = None  # A temporary folder that must live as long as the contents do.
+
+    @classmethod
+    def of(cls, chunks: Sequence[Any], num_rows: int | None) -> Contents:
+        """With `num_rows`, the chunks must hold each of those rows once, or else be none at all."""
+        paths = list(dict.fromkeys(path for chunk in chunks for path in chunk.columns if not is_hidden(path)))
+        sizes = np.array([len(chunk.row_ids) for chunk in chunks], np.int64)
+        ids = np.concatenate([np.zeros(0, np.int64), *(chunk.row_ids for chunk in chunks)])
+        order = ids.argsort()
+        if chunks and num_rows is not None and not np.array_equal(ids[order], np.arange(num_rows)):
+            raise BatchError(f"the results do not hold each of the {num_rows} rows exactly once.")
+        chunk_of = np.repeat(np.arange(len(chunks), dtype=np.int32), sizes)[order]
+        position_of = (order - offsets_of(sizes)[chunk_of]).astype(np.int32)
+        if num_rows is None:
+            return cls(chunks, len(ids), chunk_of, position_of, paths, ids[order])
+        return cls(chunks, num_rows, chunk_of, position_of, paths)
+
+    @property
+    def row_ids(self) -> Sequence[int] | Ints:
+        return range(self.num_rows) if self.present is None else self.present
+
+    def leaves(self, row: int, paths: Sequence[Path]) -> list[tuple[Path, Any]]:
+        if not paths:
+            return []
+        columns, position = self.chunks[self.chunk_of[row]].columns, self.position_of[row]
+        return [(path, columns[path][position]) for path in paths if path in columns]
 
 
 def take_cells(cells: Cells, positions: Sequence[int]) -> Cells:
@@ -45,5 +110,6 @@ def as_cells(values: Sequence[Any]) -> Cells:
 def cell_bytes(cells: Cells) -> int:
     """Roughly how much memory a column takes."""
     if isinstance(cells, Ragged):
-        return cells.values.nbytes + cells.layout.shapes.nbytes
-    return sum(getattr(value, "nbytes", None) or sys.getsizeof(value) for value in cells)
+        return cells.nbytes
+    values = loaded(cells)
+    return sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for _, leaf in walk(values))

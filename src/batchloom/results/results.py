@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import operator
+import os
+import pathlib
+import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from batchloom.batching.reading import read_column
 from batchloom.core.errors import BatchError
-from batchloom.core.ragged import Ragged, fill_value
+from batchloom.core.ragged import Ragged, as_numpy, fill_value
 from batchloom.core.tree import Path, is_under, name_of, nest
-from batchloom.results.chunk import Cells, Chunk
+from batchloom.results import export
+from batchloom.results.chunk import Chunk, Contents, loaded
+from batchloom.results.store import open_folder
 
 
 class Results(Sequence[dict[str, Any]]):
@@ -29,27 +36,36 @@ class Results(Sequence[dict[str, Any]]):
         stats: How the run went: `seconds`, `batches`, `padding` (its share of all positions) and `truncated_rows`.
     """
 
-    def __init__(self, chunks: Sequence[Chunk], num_rows: int) -> None:
+    def __init__(self, contents: Contents) -> None:
         self.metrics: dict[str, Any] = {}
         self.stats: dict[str, Any] = {}
-        self._chunks = chunks
-        self._num_rows = num_rows
-        self._paths = list(dict.fromkeys(path for chunk in chunks for path in chunk.columns))
-        self._chunk_of = np.full(num_rows if chunks else 0, -1, np.int32)
-        self._position_of = np.zeros(len(self._chunk_of), np.int32)
-        for number, chunk in enumerate(chunks):
-            self._chunk_of[chunk.row_ids] = number
-            self._position_of[chunk.row_ids] = np.arange(len(chunk.row_ids))
-        if chunks and ((self._chunk_of < 0).any() or sum(len(chunk.row_ids) for chunk in chunks) != num_rows):
-            raise BatchError(f"the results do not hold each of the {num_rows} rows exactly once.")
+        self._contents = contents
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str], *, partial: bool = False) -> Results:
+        """The results that `evaluate(out=folder)` wrote. Rows are read from the mapped files as they are asked for.
+
+        With `partial`, an unfinished or damaged folder opens too. It then has no metrics, and holds the sound rows
+        only, in input order, each with its `row_id`.
+        """
+        contents, metrics, stats = open_folder(pathlib.Path(folder).absolute(), partial)
+        results = cls(contents)
+        results.metrics, results.stats = metrics, stats
+        return results
 
     @property
     def names(self) -> list[str]:
         """The names of what was kept."""
-        return list(dict.fromkeys(str(path[0]) for path in self._paths))
+        return list(dict.fromkeys(str(path[0]) for path in self._contents.paths))
+
+    @property
+    def row_ids(self) -> Sequence[int]:
+        """Each row's index in the dataset: `range(len(results))`, unless the results are partial."""
+        present = self._contents.present
+        return range(len(self)) if present is None else present.tolist()
 
     def __len__(self) -> int:
-        return self._num_rows
+        return self._contents.num_rows
 
     @overload
     def __getitem__(self, index: int) -> dict[str, Any]: ...
@@ -64,7 +80,8 @@ class Results(Sequence[dict[str, Any]]):
             return [self[row] for row in range(len(self))[index]]
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no row {index} in results of {len(self)} rows")
-        return self._chunks[self._chunk_of[index]].row(self._position_of[index]) if self._chunks else {}
+        row = nest(self._contents.leaves(index, self._contents.paths))
+        return row if self._contents.present is None else {"row_id": int(self._contents.present[index]), **row}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
@@ -73,48 +90,98 @@ class Results(Sequence[dict[str, Any]]):
         return f"Results(rows={len(self)}, names={self.names}, metrics={self.metrics})"
 
     def column(self, name: str) -> Sequence[Any]:
-        """One entry a row. The name may be dotted, as in `"hidden_states.0"`."""
-        paths = self._find(name)
-        return [self._cell(name, paths, row) for row in range(len(self))]
+        """One entry a row: a list, or on disk a sequence that reads them when asked. The name may be dotted."""
+        column = _Column(self._contents, name, self._find(name))
+        return list(column) if all(isinstance(chunk, Chunk) for chunk in self._contents.chunks) else column
 
     def padded(self, name: str, fill: float = 0) -> Any:
         """One tensor whose first axis is rows, padded on the right. A nested name gives a tree of such tensors."""
         paths = self._find(name)
         return _below(name, [(path, self._padded(path, fill)) for path in paths]) if paths else torch.zeros(0)
 
+    def to_arrow(self) -> pa.Table:
+        """A table in memory: `row_id`, then a column for each kept leaf under its dotted name."""
+        return export.to_reader(self._contents).read_all()
+
+    def to_pandas(self) -> Any:
+        """`to_arrow()` as a `pandas.DataFrame`."""
+        _require("pandas")
+        return self.to_arrow().to_pandas()
+
+    def to_dataset(self, file: str | os.PathLike[str] | None = None) -> Any:
+        """`to_arrow()` as a `datasets.Dataset`. With `file`, it is streamed there and mapped, not held in memory."""
+        datasets = _require("datasets")
+        if file is None:
+            return datasets.Dataset(self.to_arrow(), fingerprint=uuid.uuid4().hex)
+        export.export(self._contents, pathlib.Path(file), export.write_arrow_stream)
+        return datasets.Dataset.from_file(os.fspath(file))
+
+    def export(self, file: str | os.PathLike[str]) -> None:
+        """Stream the table to a `.parquet`, `.jsonl` or `.csv` file."""
+        export.export(self._contents, pathlib.Path(file))
+
     def _find(self, name: str) -> list[Path]:
-        paths = [path for path in self._paths if is_under(path, name)]
+        paths = [path for path in self._contents.paths if is_under(path, name)]
         if not paths and len(self):
             raise BatchError(f"was not kept; the results hold {self.names}. Add it to keep=.", field=name)
         return paths
 
-    def _cell(self, name: str, paths: list[Path], row: int) -> Any:
-        columns, position = self._chunks[self._chunk_of[row]].columns, self._position_of[row]
-        leaves = [(path, columns[path][position]) for path in paths if path in columns]
-        return _below(name, leaves) if leaves else None
-
     def _padded(self, path: Path, fill: float) -> torch.Tensor:
-        parts = [part for chunk in self._chunks if (part := _numeric(path, chunk)) is not None]
-        filled = [(ids, ragged) for ids, ragged in parts if ragged.values.numel()] or parts
-        if len({ragged.layout.ndim for _, ragged in filled}) != 1:
+        # Two passes, so that results on disk are never all in memory beside their padded copy.
+        def parts() -> Iterator[tuple[Any, Ragged]]:
+            return (part for chunk in self._contents.chunks if (part := _numeric(path, chunk)) is not None)
+
+        seen = [(ragged.values.numel() > 0, ragged.values.dtype, ragged.layout.widths()) for _, ragged in parts()]
+        seen = [entry for entry in seen if entry[0]] or seen
+        if len({len(widths) for _, _, widths in seen}) != 1:
             raise BatchError("its rows are not numbers with one number of axes. Use column().", field=name_of(path))
-        widths = np.max([ragged.layout.widths() for _, ragged in filled], axis=0).astype(int).tolist()
-        dtype = functools.reduce(torch.promote_types, {ragged.values.dtype for _, ragged in filled})
-        padded = torch.empty((len(self), *widths), dtype=dtype)
-        if sum(len(ids) for ids, _ in filled) < len(self):
-            fill_value(fill, dtype)
-            padded.fill_(fill)
-        for ids, ragged in filled:
-            padded[torch.from_numpy(ids.copy())] = Ragged(ragged.values.to(dtype), ragged.layout).pad(fill, widths)
+        widths = np.max([widths for _, _, widths in seen], axis=0).astype(int).tolist()
+        dtype = functools.reduce(torch.promote_types, {dtype for _, dtype, _ in seen})
+        padded, unfilled = torch.empty((len(self), *widths), dtype=dtype), np.ones(len(self), bool)
+        for ids, ragged in parts():
+            if ragged.values.numel():
+                rows = ids if self._contents.present is None else np.searchsorted(self._contents.present, ids)
+                as_numpy(padded)[rows] = as_numpy(Ragged(ragged.values.to(dtype), ragged.layout).pad(fill, widths))
+                unfilled[rows] = False
+        if unfilled.any():
+            as_numpy(padded)[unfilled] = fill_value(fill, dtype)
         return padded
 
 
-def _numeric(path: Path, chunk: Chunk) -> tuple[Any, Ragged] | None:
+class _Column(Sequence[Any]):
+    def __init__(self, contents: Contents, name: str, paths: list[Path]) -> None:
+        self._contents, self._name, self._paths = contents, name, paths
+
+    def __len__(self) -> int:
+        return self._contents.num_rows
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = range(len(self))[index]
+        if isinstance(rows, range):
+            return [self[row] for row in rows]
+        leaves = self._contents.leaves(rows, self._paths)
+        return _below(self._name, leaves) if leaves else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(other) == len(self) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        return f"<column {self._name!r} of {len(self)} rows, on disk>"
+
+
+def _require(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise BatchError(f"this needs the package {package}. Install it with: pip install {package}") from None
+
+
+def _numeric(path: Path, chunk: Any) -> tuple[Any, Ragged] | None:
     """The chunk's rows that have a value at this path, and those values."""
-    cells: Cells | None = chunk.columns.get(path)
+    cells = loaded(chunk.columns[path]) if path in chunk.columns else []
     if isinstance(cells, Ragged):
         return chunk.row_ids, cells
-    if cells is None or all(value is None for value in cells):
+    if all(value is None for value in cells):
         return None
     column = read_column(cells, exact=True)
     if column is None:

@@ -10,6 +10,7 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.core.tree import Path
+from batchloom.results.chunk import PREDICTIONS, TARGETS
 from batchloom.running.failures import refuse_unknown_ids
 from batchloom.running.language import LanguageStep
 from batchloom.running.loss import LossFunction, Terms, loss_terms
@@ -18,9 +19,6 @@ from batchloom.running.transfer import Transfer
 
 Step = Callable[[Any, Batch], Any]
 Choice = str | Callable[[Any, Batch], Any] | None
-
-# Where the results of `predictions=` and `targets=` functions go among the outputs.
-PREDICTIONS, TARGETS = ("<predictions>",), ("<targets>",)
 
 
 @dataclass(frozen=True)

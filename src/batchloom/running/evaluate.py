@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from batchloom.loading.sizes import Lengths
-from batchloom.results.chunk import Chunk
+from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT
 from batchloom.results.results import Results
 from batchloom.running.axes import Declared
 from batchloom.running.engine import Choice, Request, Step
+from batchloom.running.fingerprint import fingerprint
 from batchloom.running.loss import LossFunction
 from batchloom.running.metrics import Metrics
 from batchloom.running.run import Options, Run, kept_names
+from batchloom.running.sinks import InMemory, OnDisk, Sink
 
 
 def evaluate(
@@ -40,6 +44,9 @@ def evaluate(
     dtype: torch.dtype | None = None,
     num_workers: int = 0,
     progress: bool | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Results:
     """Run a model over data. Each row's result, and each metric, is what it would be had every row run alone.
 
@@ -67,6 +74,9 @@ def evaluate(
         dtype: The float dtype to run in. The model's own weights are back afterwards, unrounded.
         num_workers: Processes that fetch and collate rows.
         progress: Show a progress bar on standard error. By default only on a terminal or in a notebook.
+        out: A folder to write the results to as they come. The same call again resumes an interrupted run.
+        overwrite: Start over, whatever results `out` holds.
+        memory_limit: Without `out`, kept values past this many bytes move to a temporary folder.
     """
     started = time.perf_counter()
     scorer = Metrics(metrics)
@@ -76,14 +86,18 @@ def evaluate(
     options = Options(
         step, axes, check, context, stride, max_tokens, batch_size, lengths, device, dtype, num_workers, progress
     )
-    chunks: list[Chunk] = []
-    run = Run(model, data, collator, request, options, scorer, chunks.append if request.keep else lambda _: None)
-    with run.borrowed.active():
-        for _ in run.batches():
+    run = Run(model, data, collator, request, options)
+    sink: Sink = InMemory(scorer, memory_limit)
+    if out is not None:
+        sink = OnDisk(Path(out).absolute(), overwrite, scorer, run, lambda: fingerprint(model, run, request, options))
+    with sink, run.borrowed.active():
+        for _ in run.batches(sink.add, sink.done):
             pass
-        tally = run.runner.tally
-        results = Results(chunks, tally.rows)
+        contents, tally, scorer = sink.collect()
+        results = Results(contents)
         results.metrics.update(tally.metrics())
         scorer.finish(results)
-    results.stats.update(tally.stats(), seconds=time.perf_counter() - started)
+        results.stats.update(tally.stats(run.window), seconds=time.perf_counter() - started)
+        sink.finish(contents, results)
+    tally.report(run.window if stride is None else None)
     return results

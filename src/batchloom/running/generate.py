@@ -74,6 +74,15 @@ class Generate:
         )
         return bound
 
+    def settings(self) -> dict[str, Any]:
+        """What decides the output, to tell one evaluation from another."""
+        return {
+            "max_new_tokens": self.max_new_tokens,
+            "seed": self.seed,
+            "decodes": self.tokenizer is not None,
+            **self.options,
+        }
+
     def setting(self, model: Any, name: str) -> Any:
         """A generation option as the call will have it."""
         config = self.options.get("generation_config")

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from batchloom.batching.names import IGNORE
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Ints
+from batchloom.core.layout import Ints, Layout
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import map_leaves
-from batchloom.results.chunk import Cells
+from batchloom.core.tree import Path, map_leaves
+from batchloom.results.chunk import PREDICTIONS, TARGETS, TOKEN_COUNTS, Cells, Chunk
 from batchloom.results.results import Results
 
 
@@ -24,8 +24,23 @@ class Scores(NamedTuple):
 
     predictions: Cells
     targets: Cells
+    token_counts: Ints | None
     name: str
     may_be_logits: bool
+    loss_form: str | None
+
+    def attach(self, chunk: Chunk) -> None:
+        """Put these into the chunk, so that a resumed run can feed its metrics without the model."""
+        chunk.columns |= {PREDICTIONS: self.predictions, TARGETS: self.targets}
+        if self.token_counts is not None:
+            counts = torch.from_numpy(self.token_counts.copy())
+            chunk.columns[TOKEN_COUNTS] = Ragged(counts, Layout.uniform(len(counts), ()))
+        chunk.notes["scores"] = {"name": self.name, "may_be_logits": self.may_be_logits, "loss_form": self.loss_form}
+
+    @classmethod
+    def read(cls, columns: Mapping[Path, Any], notes: Mapping[str, Any]) -> Scores:
+        counts = columns[TOKEN_COUNTS].values.numpy() if TOKEN_COUNTS in columns else None
+        return cls(columns[PREDICTIONS], columns[TARGETS], counts, **notes["scores"])
 
 
 class Metrics:
@@ -48,10 +63,13 @@ class Metrics:
         self._vector_size: int | None = None
         self._got_probabilities: bool | None = None
 
-    def update(self, scores: Scores, token_counts: Ints | None, loss_form: str | None) -> None:
-        """Feed one batch, whose rows have `token_counts` tokens."""
+    def fresh(self) -> Metrics:
+        return Metrics(self._all)
+
+    def update(self, scores: Scores) -> None:
+        """Feed one batch."""
         if self._vector_size is None:
-            self._vector_size = _vector_size(scores, token_counts)
+            self._vector_size = _vector_size(scores)
         pair = _pair(scores.predictions, scores.targets, self._vector_size)
         if pair is None:
             return
@@ -63,7 +81,7 @@ class Metrics:
                 if width > 1 and guesses.shape == wanted.shape:
                     guesses, wanted = guesses.reshape(-1, width), wanted.reshape(-1, width)
                 if scores.may_be_logits and guesses.is_floating_point():
-                    guesses, wanted = self._for_metric(metric, guesses, wanted, scores.name, loss_form)
+                    guesses, wanted = self._for_metric(metric, guesses, wanted, scores.name, scores.loss_form)
             try:
                 metric.update(guesses, wanted)
             except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
@@ -139,9 +157,9 @@ def _describe(value: Any) -> str:
     return f"{value.dtype} of shape {tuple(value.shape)}" if torch.is_tensor(value) else f"a list of {len(value)} rows"
 
 
-def _vector_size(scores: Scores, token_counts: Ints | None) -> int:
+def _vector_size(scores: Scores) -> int:
     """How many targets each row has, if they are one vector (several labels or outputs) and not one a token; or 0."""
-    predictions, targets = scores.predictions, scores.targets
+    predictions, targets, token_counts = scores[:3]
     if not (isinstance(predictions, Ragged) and isinstance(targets, Ragged) and predictions.values.is_floating_point()):
         return 0
     shapes = targets.layout.shapes

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from batchloom.core.tree import nest
 from batchloom.loading.sizes import Lengths
 from batchloom.results.chunk import Chunk, cell_bytes
 from batchloom.running.axes import Declared
 from batchloom.running.engine import Request, Step
 from batchloom.running.loss import LOSS_NAMES, LossFunction
-from batchloom.running.metrics import Metrics
 from batchloom.running.run import Options, Run, kept_names
+from batchloom.running.tally import Tally
 
 _FIRST_WINDOW_ROWS, _MOST_WINDOW_ROWS = 64, 2048
 _WINDOW_BYTES = 128 * 2**20
@@ -53,16 +54,17 @@ def predict(
         step, axes, check, context, stride, max_tokens, batch_size, lengths, device, dtype, num_workers, progress
     )
     waiting = _Reorder()
-    return _rows(Run(model, data, collator, request, options, Metrics(None), waiting.add, waiting.window), waiting)
+    return _rows(Run(model, data, collator, request, options, waiting.window), waiting, stride is None)
 
 
-def _rows(run: Run, waiting: _Reorder) -> Iterator[dict[str, Any]]:
-    with closing(run.batches()) as batches:
+def _rows(run: Run, waiting: _Reorder, states_stride: bool) -> Iterator[dict[str, Any]]:
+    with closing(run.batches(waiting.add)) as batches:
         finished = False
         while not finished:
             with run.borrowed.active():
                 finished = next(batches, True) is True
             yield from waiting.ready()
+    waiting.tally.report(run.window if states_stride else None)
 
 
 class _Reorder:
@@ -70,16 +72,19 @@ class _Reorder:
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[Chunk, int]] = {}
+        self.tally = Tally()
         self._next_row = self._rows_seen = self._bytes_seen = 0
 
     def add(self, chunk: Chunk) -> None:
         self._places.update((row, (chunk, position)) for position, row in enumerate(chunk.row_ids.tolist()))
+        self.tally.add(chunk.notes["tally"])
         self._rows_seen += len(chunk.row_ids)
         self._bytes_seen += sum(map(cell_bytes, chunk.columns.values()))
 
     def ready(self) -> Iterator[dict[str, Any]]:
         while (place := self._places.pop(self._next_row, None)) is not None:
-            yield {"row_id": self._next_row, **place[0].row(place[1])}
+            chunk, position = place
+            yield {"row_id": self._next_row, **nest((path, cells[position]) for path, cells in chunk.columns.items())}
             self._next_row += 1
 
     def window(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from tqdm.auto import tqdm
 
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, require_positive
+from batchloom.core.layout import Bools
 from batchloom.core.model import Borrowed
 from batchloom.loading.fetching import RowFetcher
-from batchloom.loading.plan import Budget, Plan
+from batchloom.loading.plan import Budget, Job, Plan
 from batchloom.loading.sizes import Lengths, Ruler, check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.loading.watch import Watch
@@ -25,7 +26,6 @@ from batchloom.running.forward import Forward
 from batchloom.running.generate import Generate
 from batchloom.running.inspector import Inspector
 from batchloom.running.language import LanguageStep, window_size
-from batchloom.running.metrics import Metrics
 from batchloom.running.runner import Runner
 from batchloom.running.transfer import Transfer, transfer_for
 from batchloom.running.work import MakeWork, Work, for_evaluation
@@ -89,8 +89,6 @@ class Run:
         collator: Any,
         request: Request,
         options: Options,
-        metrics: Metrics,
-        emit: Callable[[Chunk], None],
         window: Callable[[], int] | None = None,
     ) -> None:
         require_positive(max_tokens=options.max_tokens, batch_size=options.batch_size)
@@ -98,19 +96,20 @@ class Run:
         self.source = open_source(data)
         check_lengths(options.lengths, self.source)
         self.borrowed = Borrowed(model, options.device, options.dtype)
-        self._options, self._emit = options, emit
-        self._collator = for_evaluation(collator, model)
-        self._make_work = MakeWork(self._collator, request.names())
+        self._options = options
+        self.collator = for_evaluation(collator, model)
+        self._make_work = MakeWork(self.collator, request.names())
 
         device = self.borrowed.device
-        engine = _engine(model, self._collator, request, options, transfer_for(device, self.borrowed.input_dtype))
+        engine = _engine(model, self.collator, request, options, transfer_for(device, self.borrowed.input_dtype))
         axes = {**getattr(engine.step, "axes", {}), **(options.axes or {})}
-        self.runner = Runner(engine, Inspector(engine, axes, options.check), metrics, self._finished)
+        self.window = engine.language.window if engine.language else None
+        self._runner = Runner(engine, Inspector(engine, axes, options.check), self._finished)
         growth = (engine.step.max_new_tokens, engine.step.copies(model)) if isinstance(engine.step, Generate) else ()
         given = options.max_tokens is not None or options.batch_size is not None
-        self._plan = Plan(
+        self.plan = Plan(
             self.source,
-            Ruler(self._collator, options.lengths, *growth),
+            Ruler(self.collator, options.lengths, *growth),
             Budget(options.max_tokens, options.batch_size)
             if given
             else lambda ruler: default_budget(device, ruler, bool(growth)),
@@ -123,23 +122,41 @@ class Run:
         self._emit(chunk)
         self._bar.update(len(chunk.row_ids))
 
-    def batches(self) -> Generator[None, None, None]:
-        """Each item is one more batch set going. Advance it only inside `borrowed.active()`."""
+    def batches(self, emit: Callable[[Chunk], None], done: Bools | None = None) -> Generator[None, None, None]:
+        """Each item is one more batch set going. Advance it only inside `borrowed.active()`.
+
+        `emit` gets each finished batch. Rows that are true in `done` are passed over.
+        """
+        self._emit = emit
         loader: Iterable[Work] = DataLoader(
             RowFetcher(self.source),
-            batch_sampler=self._plan,
+            batch_sampler=self.plan if done is None else _without(done, self.plan),
             collate_fn=self._make_work,
             num_workers=self._options.num_workers,
             generator=torch.Generator().manual_seed(0),
         )
         total = len(self.source) if isinstance(self.source, IndexedRows) else None
         hidden = None if self._options.progress is None else not self._options.progress
-        watch = Watch(self._collator)
-        with tqdm(total=total, unit=" rows", disable=hidden, leave=False) as self._bar:
+        watch = Watch(self.collator)
+        with tqdm(
+            total=total, initial=0 if done is None else int(done.sum()), unit=" rows", disable=hidden, leave=False
+        ) as self._bar:
             for work in loader:
                 watch.see(work.batch)
-                self.runner.submit(work)
+                self._runner.submit(work)
                 yield
-            self.runner.flush()
+            self._runner.flush()
         watch.report()
-        self.runner.tally.report(states_stride=self._options.stride is None)
+
+
+def _without(done: Bools, jobs: Iterable[Job]) -> Iterator[Job]:
+    """The plan of the unbroken run less its finished rows, so that the other rows meet in the same batches."""
+    for job in jobs:
+        places = [place for place, row in enumerate(job) if row >= len(done) or not done[row]]
+        if places:
+            rest = Job(job[place] for place in places)
+            if job.rows is not None:
+                rest.rows = (
+                    [job.rows[place] for place in places] if isinstance(job.rows, list) else job.rows.take(places)
+                )
+            yield rest

@@ -14,14 +14,14 @@ from batchloom.batching.objectives.base import Objective, shifted
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import has_vocabulary_head
 from batchloom.core.tree import Path, name_of, walk
-from batchloom.results.chunk import Cells, Chunk
+from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk
 from batchloom.running.axes import Frame
-from batchloom.running.engine import PREDICTIONS, TARGETS, Engine, Returned
+from batchloom.running.engine import Engine, Returned
 from batchloom.running.failures import blame, is_out_of_memory
 from batchloom.running.inspector import Inspector
 from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, loss_column, row_loss
 from batchloom.running.loss_checks import LossChecks
-from batchloom.running.metrics import Metrics, Scores
+from batchloom.running.metrics import Scores
 from batchloom.running.outputs import not_found
 from batchloom.running.tally import Tally
 from batchloom.running.work import Work, batch_columns
@@ -33,11 +33,9 @@ class Runner:
     A batch's outputs live only inside one call here, so they are freed before the next step starts.
     """
 
-    def __init__(self, engine: Engine, inspector: Inspector, metrics: Metrics, emit: Callable[[Chunk], None]) -> None:
-        self.tally = Tally()
-        self.tally.scores_language = isinstance(engine.objective, Objective) or has_vocabulary_head(engine.model)
-        self.tally.window = engine.language.window if engine.language else None
-        self._engine, self._inspector, self._metrics, self._emit = engine, inspector, metrics, emit
+    def __init__(self, engine: Engine, inspector: Inspector, emit: Callable[[Chunk], None]) -> None:
+        self._engine, self._inspector, self._emit = engine, inspector, emit
+        self._scores_language = isinstance(engine.objective, Objective) or has_vocabulary_head(engine.model)
         self._request = engine.request
         self._loss_checks = LossChecks(engine)
         self._under_way: deque[tuple[Work, Callable[[], Returned]]] = deque()
@@ -128,14 +126,13 @@ class Runner:
             self._notice(f"left out the outputs {list(map(name_of, per_batch))}, which have no axis of rows.")
             columns = {path: cells for path, cells in columns.items() if path not in per_batch}
         kept = self._kept(work, returned, columns, loss)
-        if self._request.wants_scores and (scores := self._scores(work, returned, columns, loss)) is not None:
-            token_counts = frame.lengths(((IDS,), 0)) if ((IDS,), 0) in frame.widths else None
-            self._metrics.update(scores, token_counts, None if loss is None else loss.form)
-        assert batch.row_ids is not None
-        self.tally.add(frame, batch.row_ids, loss)
+        tally = Tally.of(frame, loss, self._scores_language)
         if self._engine.language is not None:
-            self.tally.windowed_rows += len(self._engine.language.long_rows(batch))
-        self._emit(Chunk(np.array(batch.row_ids, np.int64), kept))
+            tally.windowed_rows = len(self._engine.language.long_rows(batch))
+        chunk = Chunk(np.array(batch.row_ids, np.int64), kept, {"tally": tally.to_json()})
+        if self._request.wants_scores and (scores := self._scores(work, returned, columns, loss)) is not None:
+            scores.attach(chunk)
+        self._emit(chunk)
         return True
 
     def _kept(
@@ -180,7 +177,10 @@ class Runner:
             found += options.items()
         (path, predictions), (_, targets) = found
         name = name_of(path)
-        return Scores(predictions, targets, name, self._request.predictions is None or "logit" in name)
+        tokens = work.batch.placed(IDS)
+        counts = tokens[1].layout.shapes[:, 0] if tokens and tokens[1].layout.ndim else None
+        may_be_logits = self._request.predictions is None or "logit" in name
+        return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form)
 
     def _with_targets(self, batch: Batch, returned: Returned, loss: RowLoss | None) -> Batch:
         """The batch with each label at the position of the output that predicts it, as the loss has them."""

@@ -1,10 +1,11 @@
-"""The running totals of an evaluation: loss, padding and batches."""
+"""The totals of an evaluation: loss, padding and batches."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from batchloom.batching.names import IDS
@@ -18,64 +19,77 @@ _LARGEST_EXPONENT = 709
 
 @dataclass
 class Tally:
+    """One batch's numbers, or the total of many. The loss adds up in exact fractions, so their order cannot matter."""
+
     rows: int = 0
     batches: int = 0
     real_positions: int = 0
     positions: int = 0
     truncated_rows: int = 0
-    loss_sum: float = 0.0
-    loss_weight: float = 0.0
-    scores_language: bool = False
-    is_cross_entropy: bool = True
-    window: tuple[int, int] | None = None
     windowed_rows: int = 0
+    loss_sum: float | Fraction = 0
+    loss_weight: float | Fraction = 0
+    # Batches with a loss that is not a language model's cross-entropy, and so has no perplexity.
+    other_losses: int = 0
     nonfinite_rows: int = 0
     first_nonfinite_rows: list[int] = field(default_factory=list)
 
-    def add(self, frame: Frame, row_ids: Sequence[int], loss: RowLoss | None) -> None:
-        self.rows += frame.num_rows
-        self.batches += 1
-        self.truncated_rows += len(frame.batch.truncated_rows)
+    @classmethod
+    def of(cls, frame: Frame, loss: RowLoss | None, scores_language: bool) -> Tally:
+        tally = cls(frame.num_rows, 1, truncated_rows=len(frame.batch.truncated_rows))
         tokens = frame.placements.get((IDS,))
         for placement in [tokens] if tokens else [p for p in frame.placements.values() if p.widths and not p.derived]:
             real, total = placement.positions()
-            self.real_positions += real
-            self.positions += total
+            tally.real_positions += real
+            tally.positions += total
         if loss is not None:
-            self.is_cross_entropy &= loss.form in ("cross-entropy", NEXT_TOKEN)
-            self.scores_language |= loss.form == NEXT_TOKEN
-            self.loss_sum += float(loss.sums.sum())
-            self.loss_weight += float(loss.weights.sum())
-            broken = (~(loss.sums + loss.weights).isfinite()).nonzero()[:, 0].tolist()
-            self.nonfinite_rows += len(broken)
-            self.first_nonfinite_rows = sorted(self.first_nonfinite_rows + [row_ids[p] for p in broken])[:_ROWS_NAMED]
+            tally.loss_sum, tally.loss_weight = float(loss.sums.sum()), float(loss.weights.sum())
+            is_language = loss.form == NEXT_TOKEN or (scores_language and loss.form == "cross-entropy")
+            tally.other_losses = int(not is_language and tally.loss_weight != 0)
+            if not math.isfinite(tally.loss_sum + tally.loss_weight):
+                broken = (~(loss.sums + loss.weights).isfinite()).nonzero()[:, 0].tolist()
+                tally.nonfinite_rows = len(broken)
+                tally.first_nonfinite_rows = sorted((frame.batch.row_ids or [])[place] for place in broken)[
+                    :_ROWS_NAMED
+                ]
+        return tally
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value}
+
+    def add(self, batch: Mapping[str, Any]) -> None:
+        """Add a batch's `to_json()`."""
+        for name, value in batch.items():
+            exact = Fraction(value) if isinstance(value, float) and math.isfinite(value) else value
+            setattr(self, name, getattr(self, name) + exact)
+        self.first_nonfinite_rows = sorted(self.first_nonfinite_rows)[:_ROWS_NAMED]
 
     def metrics(self) -> dict[str, Any]:
         if self.loss_weight == 0:
             return {"loss": math.nan} if self.nonfinite_rows else {}
-        loss = self.loss_sum / self.loss_weight
-        if not (self.scores_language and self.is_cross_entropy):
+        loss = float(self.loss_sum / self.loss_weight)
+        if self.other_losses:
             return {"loss": loss}
         return {"loss": loss, "perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, window: tuple[int, int] | None) -> dict[str, Any]:
         return {
             "batches": self.batches,
             "padding": 1 - self.real_positions / self.positions if self.positions else 0.0,
             "truncated_rows": self.truncated_rows,
             "nonfinite_loss_rows": self.first_nonfinite_rows,
-            "loss_weight": self.loss_weight,
+            "loss_weight": float(self.loss_weight),
             "windowed_rows": self.windowed_rows,
-            "stride": self.window[1] if self.window and self.windowed_rows else None,
+            "stride": window[1] if window and self.windowed_rows else None,
         }
 
-    def report(self, states_stride: bool) -> None:
-        if self.window and self.windowed_rows and states_stride:
+    def report(self, unstated_window: tuple[int, int] | None) -> None:
+        if unstated_window and self.windowed_rows:
             warn(
                 f"scored {count(self.windowed_rows, 'row')} longer than the model's context by a sliding window of "
-                f"{self.window[0]} tokens with a stride of {self.window[1]}. Choose another with stride=."
+                f"{unstated_window[0]} tokens with a stride of {unstated_window[1]}. Choose another with stride=."
             )
-        if self.nonfinite_rows:
+        if self.first_nonfinite_rows:
             first, *others = self.first_nonfinite_rows
             rest = f" and {count(self.nonfinite_rows - 1, 'other row')}, among them {others}" if others else ""
             warn(

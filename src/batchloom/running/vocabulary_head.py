@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from batchloom.batching.names import IGNORE
+from batchloom.running.cpu_kernels import linear
 from batchloom.running.loss import log_normaliser, log_probabilities
 
 # On a CPU a tile of logits should stay in the cache. A GPU wants few, large ones.
-_TILE = {"cpu": (1024, 1024)}
+_TILE = {"cpu": (1024, 512)}
 _GPU_TILE = (4096, 16384)
 _SAMPLE_POSITIONS = 4
 
@@ -75,7 +75,7 @@ def _by_tiles(head: Any, states: torch.Tensor, targets: torch.Tensor, columns: i
     picked, normalisers = torch.full(targets.shape, torch.nan, dtype=dtype, device=states.device), []
     for start in range(0, head.out_features, columns):
         part = slice(start, start + columns)
-        logits = functional.linear(states, head.weight[part], None if head.bias is None else head.bias[part]).to(dtype)
+        logits = linear(states, head.weight[part], None if head.bias is None else head.bias[part]).to(dtype)
         places = (targets - start).clamp(0, logits.shape[1] - 1)
         picked = torch.where(places == targets - start, logits.gather(1, places[:, None])[:, 0], picked)
         peak = logits.amax(1, keepdim=True).nan_to_num(neginf=0)

@@ -18,6 +18,7 @@ from batchloom.batching.placement import Placement
 from batchloom.batching.reading import as_objects, check_rows, raw_columns, read_column
 from batchloom.core.errors import BatchError
 from batchloom.core.model import config_value, unwrap
+from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, is_under, name_of
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.results.chunk import Cells, take_cells
@@ -140,7 +141,7 @@ def _adopt(made: Any, columns: dict[Path, Any], row_ids: list[int]) -> Batch:
     for path, (tensor, placement) in placed.items():
         is_tokens = (MASK,) in placed and path[-1] in PER_TOKEN
         cells = None if is_tokens or path not in columns else _original(columns[path])
-        if cells is not None and not isinstance(cells, list) and cells.layout.ndim == tensor.ndim - 1 > 0:
+        if isinstance(cells, Ragged) and cells.layout.ndim == tensor.ndim - 1 > 0:
             sides = (on_left, not on_left)
             candidates = (Placement(cells.layout, placement.widths, placement.pad, 0, left) for left in sides)
             placement = next((found for found in candidates if _holds(found, tensor, cells.values)), placement)

@@ -42,6 +42,14 @@ class Objective:
         """An objective that gives a row the same labels every time."""
         return self
 
+    def settings(self) -> dict[str, Any]:
+        """What decides the labels, to tell one evaluation from another."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, (str, int, float, tuple)) and name[0] != "_"
+        }
+
     def tokens(self, batch: Batch) -> tuple[torch.Tensor, Placement]:
         found = batch.placed(IDS)
         if found is None or found[0].ndim != 2 or found[0].is_floating_point():

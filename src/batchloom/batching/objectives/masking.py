@@ -86,6 +86,9 @@ class Masking(Objective):
             bound.special_ids = tuple(getattr(tokenizer, "all_special_ids", ()))
         return bound
 
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "special_ids": sorted(self.special_ids or ()), "epoch": int(self._epoch)}
+
     def _needs(self, what: str, option: str) -> BatchError:
         name = type(self).__name__
         return BatchError(f"{name} needs {what}. Give the Collator a tokenizer that has it, or pass {name}({option}=).")

@@ -1,0 +1,113 @@
+"""One column of a shard: to Arrow arrays, and read back from them a row at a time."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from batchloom.core import codec
+from batchloom.core.layout import Layout, offsets_of
+from batchloom.core.ragged import Ragged, as_numpy
+from batchloom.core.tree import Index, Path, name_of
+from batchloom.results.chunk import Cells, StoredCells
+
+# A column's kind: ("tensor", dtype, ndim), ("text",) or ("json",).
+Kind = tuple[Any, ...]
+
+
+def path_to_json(path: Path) -> list[Any]:
+    """A place in a tuple is written as `[2]`, to tell it from the key `2`."""
+    return [[int(key)] if isinstance(key, Index) else key if isinstance(key, (str, int)) else str(key) for key in path]
+
+
+def path_from_json(keys: list[Any]) -> Path:
+    return tuple(Index(key[0]) if isinstance(key, list) else key for key in keys)
+
+
+def make_storable(cells: Cells) -> tuple[Kind, Ragged | pa.Array]:
+    """The column's kind, and its values in a form whose writing cannot fail on a value."""
+    if isinstance(cells, Ragged) and cells.layout.levels is None:
+        return ("tensor", codec.dtype_name(cells.values.dtype), cells.layout.ndim), cells
+    values = [cells[row] for row in range(len(cells))]
+    if all(value is None or type(value) is str for value in values):
+        try:
+            return ("text",), pa.array(values, pa.large_string())
+        except UnicodeEncodeError:  # Half of a surrogate pair, which JSON can spell.
+            pass
+    return ("json",), pa.array(list(map(codec.dumps, values)), pa.large_string())
+
+
+def to_arrow(path: Path, kind: Kind, parts: Sequence[Any]) -> list[tuple[pa.Field, pa.Array]]:
+    """The Arrow columns for several batches' parts of one column: its values and, for tensors, its shapes."""
+    metadata = {"path": json.dumps(path_to_json(path)), "kind": kind[0]}
+    if kind[0] != "tensor":
+        return [(pa.field(name_of(path), pa.large_string(), metadata=metadata), pa.concat_arrays(parts))]
+    values = parts[0].values if len(parts) == 1 else torch.cat([part.values for part in parts])
+    shapes = np.concatenate([part.layout.shapes for part in parts])
+    offsets = Layout(shapes).offsets()
+    if values.is_complex():
+        values, offsets = torch.view_as_real(values).reshape(-1), 2 * offsets
+    flat = as_numpy(values)
+    # Bytes, not Arrow's bits, so that a row of booleans can be mapped like any other.
+    lists = pa.LargeListArray.from_arrays(offsets, flat.view(np.uint8) if flat.dtype == bool else flat)
+    shape_lists = pa.LargeListArray.from_arrays(offsets_of(np.full(len(shapes), kind[2])), shapes.reshape(-1))
+    return [
+        (pa.field(name_of(path), lists.type, metadata={**metadata, "dtype": kind[1]}), lists),
+        (pa.field(f"{name_of(path)}:shape", shape_lists.type), shape_lists),
+    ]
+
+
+def from_arrow(table: pa.RecordBatch) -> dict[Path, Cells]:
+    columns: dict[Path, Cells] = {}
+    for place, field in enumerate(table.schema):
+        metadata = {key.decode(): value.decode() for key, value in (field.metadata or {}).items()}
+        if "path" not in metadata:
+            continue
+        path = path_from_json(json.loads(metadata["path"]))
+        if metadata["kind"] == "tensor":
+            columns[path] = _MappedTensors(table[place], table[place + 1], codec.dtype_named(metadata["dtype"]))
+        else:
+            columns[path] = _MappedObjects(table[place], is_json=metadata["kind"] == "json")
+    return columns
+
+
+class _MappedTensors(StoredCells):
+    """Rows are copied out of the mapped file, so they can be edited and outlive it."""
+
+    holds_tensors = True
+
+    def __init__(self, lists: pa.Array, shapes: pa.Array, dtype: torch.dtype) -> None:
+        self._values, self._offsets, self._dtype = lists.values.to_numpy(), lists.offsets.to_numpy(), dtype
+        self._shapes = shapes.values.to_numpy().reshape(len(shapes), -1)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        flat = codec.from_bytes(self._values[self._offsets[row] : self._offsets[row + 1]], self._dtype)
+        return flat.view(self._shapes[row].tolist())
+
+    def load(self, start: int = 0, stop: int | None = None) -> Ragged:
+        flat = self._values[self._offsets[start] : self._offsets[len(self) if stop is None else stop]]
+        return Ragged(codec.from_bytes(flat, self._dtype), Layout(self._shapes[start:stop].copy()))
+
+
+class _MappedObjects(StoredCells):
+    def __init__(self, texts: pa.Array, is_json: bool) -> None:
+        self._texts, self._is_json = texts, is_json
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, row: int) -> Any:
+        text = self._texts[int(row)].as_py()
+        return codec.loads(text) if self._is_json else text
+
+    def load(self, start: int = 0, stop: int | None = None) -> list[Any]:
+        texts: list[Any] = self._texts[start:stop].to_pylist()
+        return list(map(codec.loads, texts)) if self._is_json else texts

@@ -1,0 +1,165 @@
+"""A shard: one immutable Arrow file whose name holds its checksum."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path as FilePath
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Ints
+from batchloom.core.tree import Path, name_of
+from batchloom.results.chunk import Cells, Chunk
+from batchloom.results.columns import Kind, from_arrow, make_storable, to_arrow
+
+SHARD_NAME = re.compile(r"shard-\d{6,}-[0-9a-f]{8}\.arrow")
+TEMPORARY_NAME = re.compile(r"writing-[0-9a-f]{32}\.tmp")
+
+
+class DamageError(BatchError):
+    @classmethod
+    def of(cls, file: FilePath, what: str) -> DamageError:
+        return cls(
+            f"{file} is {what}. Run the same evaluation again to recompute its rows, "
+            "or read the others with Results.open(folder, partial=True)."
+        )
+
+
+class Storable(NamedTuple):
+    """A chunk that is ready to be written. Chunks of one `layout` can share a shard."""
+
+    row_ids: Ints
+    layout: tuple[tuple[Path, Kind], ...]
+    parts: list[Any]
+    notes: dict[str, Any]
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> Storable:
+        layout, parts = [], []
+        for path, cells in chunk.columns.items():
+            try:
+                kind, part = make_storable(cells)
+            except BatchError as error:
+                error.field = name_of(path)
+                raise
+            layout.append((path, kind))
+            parts.append(part)
+        return cls(chunk.row_ids, tuple(layout), parts, chunk.notes)
+
+    @property
+    def nbytes(self) -> int:
+        # Each batch also costs its objects and its notes, which counts when its rows are tiny.
+        return 1024 + self.row_ids.nbytes + sum(int(part.nbytes) for part in self.parts)
+
+
+def checksum(file: FilePath) -> str:
+    value = 0
+    with file.open("rb", buffering=0) as stream:
+        while block := stream.read(2**20):
+            value = zlib.crc32(block, value)
+    return f"{value:08x}"
+
+
+@contextmanager
+def _temporary(folder: FilePath) -> Iterator[FilePath]:
+    file = folder / f"writing-{uuid.uuid4().hex}.tmp"
+    try:
+        yield file
+    finally:
+        file.unlink(missing_ok=True)
+
+
+def write_whole(
+    folder: FilePath, write: Callable[[Any], Any], name: Callable[[FilePath], str], sync: bool = True
+) -> FilePath:
+    """Write, sync and rename, so that a crash leaves the whole file or none of it."""
+    with _temporary(folder) as file:
+        with file.open("wb") as stream:
+            write(stream)
+            stream.flush()
+            if sync:
+                os.fsync(stream.fileno())
+        final = file.replace(folder / name(file))
+    if sync and os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    return final
+
+
+def write_table(folder: FilePath, stem: str, table: pa.RecordBatch, sync: bool = True) -> FilePath:
+    def write(stream: Any) -> None:
+        with pa.ipc.new_file(stream, table.schema) as writer:
+            writer.write_batch(table)
+
+    return write_whole(folder, write, lambda file: f"{stem}-{checksum(file)}.arrow", sync)
+
+
+def read_table(file: FilePath, verify: bool = True) -> pa.RecordBatch:
+    """The mapped table of a file from `write_table`. Arrow never parses a byte that the checksum has not covered."""
+    try:
+        if verify and checksum(file) != file.stem[-8:]:
+            raise DamageError.of(file, "damaged: it is cut short or its bytes have changed")
+        with pa.memory_map(str(file)) as mapped:
+            table = pa.ipc.open_file(mapped).get_batch(0)
+        table.validate()
+    except FileNotFoundError:
+        raise DamageError.of(file, "missing") from None
+    except (OSError, pa.ArrowException) as error:
+        raise DamageError.of(file, f"unreadable ({error})") from None
+    return table
+
+
+class Shard:
+    """A shard on disk, which is mapped and verified when it is first read."""
+
+    def __init__(self, file: FilePath, verified: bool = False) -> None:
+        self.file, self._verified = file, verified
+
+    @classmethod
+    def write(cls, folder: FilePath, number: int, run: str, batches: Sequence[Storable], sync: bool) -> Shard:
+        pairs = [(pa.field("row_id", pa.int64()), pa.array(np.concatenate([batch.row_ids for batch in batches])))]
+        for place, (path, kind) in enumerate(batches[0].layout):
+            pairs += to_arrow(path, kind, [batch.parts[place] for batch in batches])
+        notes = json.dumps([{"rows": len(batch.row_ids), **batch.notes} for batch in batches])
+        schema = pa.schema([field for field, _ in pairs], metadata={"run": run, "batches": notes})
+        table = pa.record_batch([array for _, array in pairs], schema=schema)
+        return cls(write_table(folder, f"shard-{number:06d}", table, sync), verified=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.file,)
+
+    @cached_property
+    def table(self) -> pa.RecordBatch:
+        return read_table(self.file, verify=not self._verified)
+
+    @cached_property
+    def columns(self) -> dict[Path, Cells]:
+        return from_arrow(self.table)
+
+    @property
+    def row_ids(self) -> Ints:
+        return self.table[0].to_numpy()  # type: ignore[no-any-return]
+
+    @property
+    def run(self) -> str:
+        return str((self.table.schema.metadata or {}).get(b"run", b"").decode())
+
+    def batches(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+        """Where each batch starts and stops among the shard's rows, and its notes."""
+        start = 0
+        for notes in json.loads(self.table.schema.metadata[b"batches"]):
+            yield start, start + notes["rows"], notes
+            start += notes["rows"]

@@ -1,0 +1,82 @@
+"""Quicker float32 matrix products on AMD processors.
+
+torch sends `linear` to MKL, which does not use its best kernels on them, but sends convolutions to oneDNN, which does.
+A 1x1 convolution is the same product. The choice goes by the processor's maker and never by timing, so that a run
+repeats to the last bit.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from batchloom.core.model import is_transformers_model
+
+# Below these, oneDNN's rearranging of the weights costs more than it gains.
+_FEWEST_FEATURES, _FEWEST_POSITIONS = 256, 48
+
+
+@functools.cache
+def _is_amd() -> bool:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return "AuthenticAMD" in lines.read(512)
+    return "AuthenticAMD" in platform.processor()
+
+
+def _pays(inputs: Any, weight: Any) -> bool:
+    return (
+        type(inputs) is torch.Tensor
+        and type(weight) in (torch.Tensor, nn.Parameter)
+        and inputs.dtype == weight.dtype == torch.float32
+        and inputs.layout == weight.layout == torch.strided
+        and inputs.is_cpu
+        and not inputs.is_nested
+        and weight.ndim == 2
+        and min(weight.shape) >= _FEWEST_FEATURES
+        and inputs.shape[-1:] == weight.shape[1:]
+        and inputs.numel() >= _FEWEST_POSITIONS * weight.shape[1]
+    )
+
+
+def _applies() -> bool:
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+    return has_both and bool(torch.backends.mkldnn.enabled) and _is_amd() and not torch.is_autocast_enabled("cpu")
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`functional.linear`, by the quicker kernel."""
+    if not (_pays(inputs, weight) and _applies()):
+        return functional.linear(inputs, weight, bias)
+    image = inputs.contiguous().view(1, -1, 1, weight.shape[1]).permute(0, 3, 1, 2)
+    if weight.stride(0) == 1:  # Stored transposed, as GPT-2's are. Turning it round would cost more than is gained.
+        product = functional.conv_transpose2d(image, weight.T[:, :, None, None], bias)
+    else:
+        product = functional.conv2d(image, weight[:, :, None, None], bias)
+    return product.permute(0, 2, 3, 1).contiguous().view(*inputs.shape[:-1], len(weight))
+
+
+class _QuickLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.linear, torch.addmm) and not kwargs and not torch.compiler.is_compiling():
+            if func is functional.linear:
+                return linear(*args)
+            if len(args) == 3 and args[0].shape == args[2].shape[1:] and _pays(args[1], args[2].T):
+                return linear(args[1], args[2].T, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def quick_kernels(model: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """Makes a context in which a plain transformers model's large products use the quicker kernel."""
+    weights = list(model.parameters()) if is_transformers_model(model) else []
+    is_plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in weights)
+    is_large = any(weight.ndim == 2 and min(weight.shape) >= _FEWEST_FEATURES for weight in weights)
+    return _QuickLinear if is_plain and is_large and _applies() else contextlib.nullcontext
