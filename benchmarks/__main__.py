@@ -5,7 +5,7 @@ import sys
 
 from benchmarks import harness
 
-NAMES = ["collate", "load", "objectives", "pack", "predict", "perplexity", "store"]
+NAMES = ["collate", "load", "objectives", "pack", "predict", "perplexity", "store", "ranks"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from batchloom.batching.objectives.seq2seq import Seq2Seq
     from batchloom.batching.tags import align_tags
     from batchloom.core.errors import BatchError, BatchWarning
+    from batchloom.distributed.collectives import gather, pad_across_processes
     from batchloom.loading.chunk import chunk
     from batchloom.loading.loader import loader
     from batchloom.results.results import Results
@@ -38,7 +39,9 @@ __all__ = [
     "chunk",
     "collate",
     "evaluate",
+    "gather",
     "loader",
+    "pad_across_processes",
     "predict",
 ]
 
@@ -59,7 +62,9 @@ _HOMES = {
     "chunk": "loading.chunk",
     "collate": "batching.collator",
     "evaluate": "running.evaluate",
+    "gather": "distributed.collectives",
     "loader": "loading.loader",
+    "pad_across_processes": "distributed.collectives",
     "predict": "running.predict",
 }
 

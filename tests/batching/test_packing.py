@@ -126,3 +126,8 @@ def test_a_loader_packs_each_row_once_within_the_budget(form, options):
         assert max(batch.num_rows for batch in batches) == 3
     else:
         assert len(batches) <= sum(random_lengths(200)) // 64 + 2
+
+
+def test_a_rows_own_positions_are_not_discarded():
+    with pytest.raises(bl.BatchError, match="row 1 of the batch: does not count up"):
+        bl.collate([{"input_ids": [5, 6], "position_ids": positions} for positions in ([0, 1], [3, 4])], pack=True)

@@ -113,8 +113,9 @@ def test_a_loaders_batches_from_a_plain_table_are_the_collators():
         )
         with contextlib.suppress(NotPlainError):
             prepared += bool(PreparedTable(collator, table.to_batches()[0]))
-        for batch in bl.loader(table, collator, batch_size=rng.randint(1, 4), shuffle=True):
-            expected = collator(table.take(batch.row_ids))
+        loader = bl.loader(table, collator, batch_size=rng.randint(1, 4), shuffle=True)
+        for batch in loader:
+            expected = loader.collator(table.take(batch.row_ids))
             torch.testing.assert_close(dict(batch), dict(expected), rtol=0, atol=0, msg=str(seed))
             assert (batch.rows(), batch.meta) == (expected.rows(), expected.meta), seed
     assert prepared > len(SEEDS) / 2

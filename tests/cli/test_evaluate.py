@@ -57,6 +57,7 @@ def test_the_real_program_prints_one_json_object(saved, tmp_path):
     [
         ("Sentence, LABEL", lambda label: NAMES[label].title(), []),
         ("anything,label", "{}.0".format, ["--batch-size", 3]),
+        ("text,label", "{:.18e}".format, []),
         ("a,b", str, ["--text", "A", "--label", "b", "--max-tokens", 20]),
     ],
 )

@@ -183,6 +183,8 @@ def test_a_version_1_state_resumes_at_the_same_rows():
             "seed": 7,
             "sort": True,
             "window": None,
+            "pack": False,
+            "ranks": 1,
             "rows": 12,
             "lengths_checksum": 2183238416,
         },

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import batchloom as bl
+from tests.distributed import ranks
 from tests.support import assert_close, wav2vec2_frames
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
@@ -107,3 +108,35 @@ def test_wav2vec2_on_spoken_digits(public_data):
         batched = bl.evaluate(model, rows, collator, batch_size=8, **options)
     assert [logits.shape for logits in batched.column("logits")] == [logits.shape for logits in expected]
     assert_close(bl.evaluate(model, rows, collator, batch_size=1, **options).column("logits"), expected, 1e-3)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_sst2_on_several_ranks(public_data, size):
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={size}", "--standalone", "--local-addr=127.0.0.1"]
+    command = [
+        sys.executable,
+        *launcher,
+        "-m",
+        "batchloom",
+        "evaluate",
+        SST2_MODEL,
+        public_data / "sst2/dev.tsv",
+        "--json",
+    ]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert (report["rows"], report["correct"], report["metrics"]["loss"]) == (872, 794, pytest.approx(0.3902, abs=5e-5))
+
+
+def distilgpt2_loss(_, rows):
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    return bl.evaluate(model, rows, bl.Collator(objective=bl.CausalLM())).metrics["loss"]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_distilgpt2_on_several_ranks(public_data, distilgpt2, size, monkeypatch):
+    monkeypatch.setattr(ranks, "TIME_LIMIT", 300)
+    try:
+        losses = ranks.on_ranks(size, distilgpt2_loss, wikitext(public_data, distilgpt2[1]))
+    finally:
+        ranks.stop()
+    assert losses == [pytest.approx(4.10315, abs=1e-4)] * size

@@ -1,6 +1,7 @@
 """A small evaluation that tests interrupt. Its outputs are exact, so that runs can be compared with `==`."""
 
 import time
+from collections import deque
 
 import torch
 
@@ -27,7 +28,7 @@ class Step:
     """Notes the rows that it sees, and raises `error` once it has seen more than `limit`."""
 
     def __init__(self, limit=None, error=KeyboardInterrupt, pause=0.0):
-        self.seen, self.plan = [], (limit, error, pause)
+        self.seen, self.plan = [], deque([limit, error, pause])  # In a tuple, it would be reported as changed.
 
     def __call__(self, _, batch):
         limit, error, pause = self.plan

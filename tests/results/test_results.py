@@ -104,7 +104,8 @@ def test_metrics_and_stats(results):
     assert (results.metrics, results.stats["batches"], list(results.row_ids)) == ({"rows": 4}, 2, [0, 1, 2, 3])
 
 
-DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 bfloat16 float32 float64 complex64 complex128 float8_e4m3fn"
+DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 bfloat16"
+DTYPES += " float32 float64 complex64 complex128 float8_e4m3fn"
 
 
 @pytest.mark.parametrize("dtype", [getattr(torch, name) for name in DTYPES.split()], ids=str)

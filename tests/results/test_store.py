@@ -141,13 +141,14 @@ def test_other_generation_options_are_refused(out, other):
         bl.evaluate(model, rows, step=other, keep=["sequences"], out=out)
 
 
-def test_a_step_that_holds_other_values_is_reported(out):
+@pytest.mark.parametrize("form", [float, torch.tensor, lambda number: [number]])
+def test_a_step_that_holds_other_values_is_reported(out, form):
     def scaled(factor):
-        return lambda _, batch: batch["x"] * factor
+        return lambda _, batch: batch["x"] * torch.as_tensor(factor)
 
-    bl.evaluate(None, [{"x": 1}], step=scaled(2), keep=["output"], out=out)
+    bl.evaluate(None, [{"x": 1}], step=scaled(form(2)), keep=["output"], out=out)
     with pytest.warns(bl.BatchWarning, match="factor"):
-        bl.evaluate(None, [{"x": 1}], step=scaled(3), keep=["output"], out=out)
+        bl.evaluate(None, [{"x": 1}], step=scaled(form(3)), keep=["output"], out=out)
 
 
 @pytest.mark.parametrize(
@@ -350,3 +351,25 @@ def test_a_column_past_2_gib_in_one_batch(out):
     )
     last = bl.Results.open(out)[2]["output"]
     assert_close([torch.tensor(len(last)), last.min(), last.max()], [torch.tensor(n) for n in (size, 3, 3)], 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda layer, changed: {
+            "model": torch.nn.Sequential(layer, torch.nn.Tanh() if changed else torch.nn.Sigmoid())
+        },
+        lambda layer, changed: {"model": (lambda used: lambda x: used(x))(torch.nn.Linear(2, 2) if changed else layer)},
+        lambda layer, changed: {
+            "model": None,
+            "step": (lambda used: lambda _, batch: used(input=batch["x"]))(torch.nn.Linear(2, 2) if changed else layer),
+        },
+    ],
+    ids=["another activation", "a function's module", "a step's module"],
+)
+def test_weights_are_known_wherever_they_are_held(out, make):
+    layer, options = torch.nn.Linear(2, 2), {"data": [{"x": [1.0, -2.0]}], "keep": ["output"], "out": out}
+    for _ in range(2):
+        bl.evaluate(**make(layer, False), **options)
+    with pytest.raises(bl.BatchError, match="the weights"):
+        bl.evaluate(**make(layer, True), **options)

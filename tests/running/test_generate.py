@@ -137,3 +137,29 @@ def test_extra_inputs_reach_generate():
 def test_what_cannot_generate_is_refused(model, collator):
     with pytest.raises(bl.BatchError, match="generate"):
         sequences(tiny(model), ROWS, bl.Generate(2), collator)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_rows_that_come_padded_generate_as_they_would_without(side):
+    def padded(values):
+        return [0, 0] * side + values + [0, 0] * (1 - side)
+
+    model = generator("gpt2")
+    rows = [
+        {"input_ids": padded(row["input_ids"]), "attention_mask": padded([1] * len(row["input_ids"]))} for row in ROWS
+    ]
+    assert sequences(model, rows, bl.Generate(8)) == [generated_alone(model, row) for row in ROWS]
+
+
+def test_a_decoder_prefix_is_used_with_or_without_labels():
+    model, rows = (
+        generator("bart"),
+        [{**row, "decoder_input_ids": [2, 11, 12][: 2 + n % 2]} for n, row in enumerate(ROWS)],
+    )
+    prefixes = [torch.tensor([row["decoder_input_ids"]]) for row in rows]
+    expected = [
+        generated_alone(model, row, decoder_input_ids=ids)[ids.shape[1] - 1 :]
+        for row, ids in zip(rows, prefixes, strict=True)
+    ]
+    for data in (rows, [{**row, "labels": [7, 8, 9]} for row in rows]):
+        assert sequences(model, data, bl.Generate(8)) == expected

@@ -210,3 +210,11 @@ def test_a_long_rows_other_outputs_are_refused():
     with pytest.raises(bl.BatchError, match="sliding window") as caught:
         bl.evaluate(model, rows, collator, keep=["hidden_states"])
     assert caught.value.row == 1
+
+
+def test_a_row_that_comes_padded_on_the_left_scores_as_it_would_without():
+    model, _, collator = setting("gpt2")
+    padded = bl.evaluate(
+        model, [{"input_ids": [0, 0, 7, 8, 9], "attention_mask": [0, 0, 1, 1, 1]}], collator, keep=["token_log_probs"]
+    )
+    assert_scores(padded, [log_probs(*reference("gpt2", model, {"input_ids": [7, 8, 9]})[1:])])

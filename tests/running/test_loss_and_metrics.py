@@ -244,3 +244,63 @@ def test_a_metric_without_targets_says_what_is_missing():
     with pytest.raises(bl.BatchError, match="targets=") as caught:
         bl.evaluate(Pooler(), token_rows([3]), metrics={"m": torchmetrics.Accuracy("multiclass", num_classes=3)})
     assert caught.value.field == "labels"
+
+
+@every_size
+def test_metrics_inside_a_collection_or_wrapper_get_probabilities_too(size):
+    rows = [{"x": x, "label": label} for x, label in [(0.2, 1), (0.3, 1), (-2.0, 0), (3.0, 1)]]
+    metrics = {"all": torchmetrics.MetricCollection({"a": torchmetrics.Accuracy("binary")})}
+    assert bl.evaluate(None, rows, step=given_logits, metrics=metrics, **size).metrics == {"all": {"a": 1.0}}
+
+
+def test_a_regression_target_of_minus_100_is_a_number():
+    model, rows = (
+        tiny("bert", "ForSequenceClassification", num_labels=1),
+        token_rows([3, 4], labels=lambda _, n: -100.0 * (n - 3)),
+    )
+    expected = pytest.approx(reference_loss(model, rows), rel=1e-5)
+    assert bl.evaluate(model, rows, metrics={"mse": torchmetrics.MeanSquaredError()}).metrics == {
+        "loss": expected,
+        "mse": expected,
+    }
+
+
+@every_size
+def test_exact_match_judges_whole_rows(size):
+    rows = [
+        {"x": functional.one_hot(torch.tensor(guess), 3).float(), "labels": [0, 1, 2][: len(guess)]}
+        for guess in ([0, 1], [0, 1, 1], [0])
+    ]
+    metrics = {"exact": torchmetrics.ExactMatch("multiclass", num_classes=3)}
+    assert bl.evaluate(None, rows, step=given_logits, metrics=metrics, **size).metrics["exact"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("side", [3, 4])
+def test_segmentation_has_its_classes_first(side):
+    logits, labels = torch.randn(5, 3, side, side), torch.randint(3, (5, side, side))
+    rows = [{"x": x, "labels": y} for x, y in zip(logits, labels, strict=True)]
+    found = bl.evaluate(
+        None,
+        rows,
+        step=given_logits,
+        metrics={"accuracy": torchmetrics.Accuracy("multiclass", num_classes=3)},
+        batch_size=2,
+    )
+    assert found.metrics == pytest.approx(
+        {
+            "loss": functional.cross_entropy(logits, labels).item(),
+            "accuracy": (logits.argmax(1) == labels).float().mean().item(),
+        }
+    )
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_vector_as_long_as_its_rows_tokens_stays_a_vector(batch_size):
+    model = tiny("bert", "ForSequenceClassification", num_labels=3, problem_type="regression")
+    rows = token_rows([3, 3, 3, 5, 5, 5], labels=lambda rng, _: [rng.random() for _ in range(3)])
+    metrics = {"cosine": torchmetrics.CosineSimilarity("mean")}
+    found = bl.evaluate(model, rows, bl.Collator(multiple_of=8), metrics=metrics, batch_size=batch_size).metrics
+    cosines = [functional.cosine_similarity(alone(model, row).logits, torch.tensor([row["labels"]])) for row in rows]
+    assert found == pytest.approx(
+        {"loss": reference_loss(model, rows), "cosine": torch.cat(cosines).mean().item()}, rel=1e-4
+    )

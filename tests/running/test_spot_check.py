@@ -58,3 +58,9 @@ def test_a_decoder_classifier_gets_the_pad_id_that_it_looks_for():
     model = tiny("gpt2", "ForSequenceClassification", pad_token_id=3)
     results = bl.evaluate(model, ROWS, bl.Collator(pad_id=0), keep=["logits"])
     assert_close(results.padded("logits"), torch.cat([alone(model, row).logits for row in ROWS]))
+
+
+def test_an_argmax_that_lands_in_padding_is_named_though_the_probed_row_is_right():
+    rows = [{"x": [1.0]}, {"x": [-1.0, -2.0]}, {"x": [1.0, 2.0, 3.0]}]
+    with pytest.warns(bl.BatchWarning, match="dataset row 1 "):
+        bl.evaluate(None, rows, step=lambda _, batch: batch["x"].argmax(1), keep=["output"])

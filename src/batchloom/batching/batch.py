@@ -48,6 +48,7 @@ class Batch(dict[str, Any]):
         meta: Strings and other objects, one entry a row. They never reach the model.
         row_ids: Each row's index in its dataset, or `None` if the batch did not come from a loader.
         truncated_rows: The positions of the rows that were cut to `max_length`.
+        weight: 1, or 0 for a filler, which only keeps a rank in step. A filler has no `row_ids` and no `rows()`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -55,6 +56,7 @@ class Batch(dict[str, Any]):
         self.meta = Meta()
         self.row_ids: list[int] | None = None
         self.truncated_rows: list[int] = []
+        self.weight = 1.0
         self.known_placements: dict[Path, Placement] = {}
         self.known_num_rows: int | None = None
         self.packing: Packing | None = None
@@ -99,7 +101,9 @@ class Batch(dict[str, Any]):
             if not placement.derived
         ]
         columns += self.meta.columns()
-        return [nest((path, values[row]) for path, values in columns) for row in range(self.num_rows)]
+        return [
+            nest((path, values[row]) for path, values in columns) for row in range(self.num_rows if self.weight else 0)
+        ]
 
     def select(self, indices: Iterable[int] | slice, *, multiple_of: int | None = None) -> Batch:
         """A batch of the rows at these positions, padded no wider than they need."""
@@ -122,7 +126,7 @@ class Batch(dict[str, Any]):
         batch.known_placements = {path: placement for path, (_, placement) in parts.items()}
         batch.known_num_rows = len(positions)
         batch.meta = Meta((path, [values[row] for row in positions]) for path, values in self.meta.columns())
-        batch.row_ids = None if self.row_ids is None else [self.row_ids[row] for row in positions]
+        batch.row_ids = self.row_ids and [self.row_ids[row] for row in positions]
         batch.truncated_rows = [new for new, old in enumerate(positions) if old in self.truncated_rows]
         if self.packing is not None:
             self.packing.describe(batch, batch.known_placements)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
@@ -95,6 +96,7 @@ class Collator:
         self.pad_id: int = next((candidate for candidate in candidates if candidate is not None), 0)
         self.pad_type_id: int = getattr(tokenizer, "pad_token_type_id", 0)
         self.tokenizer = tokenizer
+        self.not_per_token: frozenset[Path] = frozenset()
         self.multiple_of = multiple_of
         self.max_length = max_length
         self.overflow = overflow
@@ -133,9 +135,7 @@ class Collator:
         """The batch before its objective."""
         rows = check_rows(rows)
         entries, meta = self._read(rows)
-        align(
-            entries, self.padding_side == "left", self.multiple_of or 1, getattr(self.objective, "has_decoder", False)
-        )
+        self._align(entries)
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
         if self.packing is not None:
             mark_packed(entries)
@@ -147,6 +147,27 @@ class Collator:
         if truncated and not caller_reports_truncation.get():
             warn(f"truncated {count(len(truncated), 'row')} of the batch to max_length={self.max_length}.")
         return batch
+
+    def informed_by(self, sample: Rows) -> Collator:
+        """A copy that knows which fields these rows show not to be per token, or this collator if there are none.
+
+        In one batch alone, a vector of three numbers beside three tokens looks like one number a token, and would be
+        rounded up or cut with them.
+        """
+        try:
+            entries = self._read(check_rows(sample))[0]
+            self._align(entries)
+        except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
+            return self
+        informed = copy.copy(self)
+        informed.not_per_token = frozenset(
+            path for path, entry in entries.items() if entry.vary and not entry.follows_tokens
+        )
+        return informed if informed.not_per_token else self
+
+    def _align(self, entries: dict[Path, Entry]) -> None:
+        has_decoder = getattr(self.objective, "has_decoder", False)
+        align(entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
 
     def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
         columns = dict(raw_columns(rows, self.fields))

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchloom.batching.column import row_of
 from batchloom.batching.names import IDS, MASK
 from batchloom.batching.placement import Placement
 from batchloom.batching.sequences import Entry
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import offsets_of
+from batchloom.core.layout import offsets_of, ranges
 from batchloom.core.tree import Path
 
 # What a pack holds besides its rows' fields.
@@ -49,9 +50,13 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
     tokens = entries.get((IDS,))
     if tokens is None or tokens.ragged.layout.ndim != 1:
         raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
-    entries.pop(("position_ids",), None)
+    if (positions := entries.pop(("position_ids",), None)) is not None:
+        lengths = tokens.ragged.layout.shapes[:, 0]
+        if (odd := positions.ragged.values.numpy() != ranges(np.zeros_like(lengths), lengths)).any():
+            problem = "does not count up from 0, as the positions of a packed row must. Leave it out, or do not pack."
+            raise BatchError(problem, field="position_ids", position=row_of(tokens.ragged.layout, int(odd.argmax())))
     if (mask := entries.pop((MASK,), None)) is not None and not (kept := mask.ragged.values.numpy() != 0).all():
-        position = int(np.searchsorted(mask.ragged.offsets, kept.argmin(), side="right")) - 1
+        position = row_of(mask.ragged.layout, int(kept.argmin()))
         problem = "has zeros, but a pack has no mask to hide them. Tokenise without padding."
         raise BatchError(problem, field=MASK, position=position)
     for entry in entries.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,14 +28,18 @@ class Entry:
     follows_tokens: bool = False
 
 
-def align(entries: dict[Path, Entry], left: bool, multiple: int, has_decoder: bool) -> None:
+def align(
+    entries: dict[Path, Entry], left: bool, multiple: int, has_decoder: bool, not_per_token: Collection[Path]
+) -> None:
     """Give each field its sequence axis, side and rounding."""
     for path, entry in entries.items():
         tokens = entries.get((*path[:-1], IDS)) or entries.get((IDS,))
         axis = 0 if tokens is None else max(tokens.ragged.layout.ndim - 1, 0)
         shapes, placement = entry.ragged.layout.shapes, entry.placement
         for_decoder = path[-1] in DECODER or (has_decoder and path[-1] == LABELS)
-        follows_tokens = entry.follows_tokens = not for_decoder and tokens is not None and _follows(entry, tokens, path)
+        follows_tokens = entry.follows_tokens = (
+            not for_decoder and path not in not_per_token and tokens is not None and _follows(entry, tokens, path)
+        )
         is_target = for_decoder or (not follows_tokens and path[-1] == LABELS and tokens is not None)
         if is_target:
             axis = 0

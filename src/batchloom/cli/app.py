@@ -3,7 +3,7 @@
 from enum import Enum
 from importlib import metadata, resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -47,6 +47,9 @@ def evaluate(
     task: Annotated[Task, typer.Option(help="What the model does.")] = Task.classify,
     text: Annotated[list[str] | None, typer.Option(help="The text column. Give it twice for a pair.")] = None,
     label: Annotated[str | None, typer.Option(help="The label column: class ids or the model's names.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(help="An output to keep in --out, such as logits.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for the results. Running again resumes.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start over in --out.")] = False,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens in a batch.")] = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="The most rows in a batch.")] = None,
     max_length: Annotated[int | None, typer.Option(min=1, help="Cut texts to this many tokens.")] = None,
@@ -58,6 +61,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Report a classifier's accuracy, F1 and loss on a labelled file."""
+    if keep and out is None:
+        raise typer.BadParameter("kept outputs need a folder. Add --out.", param_hint="--keep")
     with plain_errors():
         from batchloom.cli.files import Dialect, read_table
 
@@ -66,14 +71,16 @@ def evaluate(
         import torch
 
         from batchloom.cli.classify import choose_columns, classify
+        from batchloom.cli.launch import choose_device, process_group
         from batchloom.cli.models import load_classifier
 
         columns = choose_columns(table, text or [], label)
-        options = {"max_tokens": max_tokens, "batch_size": batch_size}
-        place = _device(device)
+        options = {"max_tokens": max_tokens, "batch_size": batch_size, "keep": keep, "out": out, "overwrite": overwrite}
+        place = choose_device(device)
         loaded, tokenizer = load_classifier(model)
         loaded.to(place, getattr(torch, dtype.value))
-        report = classify(loaded, tokenizer, table, columns, max_length, **options)
+        with process_group(place):
+            report = classify(loaded, tokenizer, table, columns, max_length, **options)
         print_report({**report, "task": task.value, "model": model}, as_json)
 
 
@@ -84,15 +91,6 @@ def demo(as_json: Json = False) -> None:
     with resources.as_file(resources.files("batchloom.cli") / "demo.csv") as path:
         evaluate(DEMO_MODEL, path, as_json=as_json)
     note("Now with your own file: batchloom evaluate MODEL FILE")
-
-
-def _device(name: str | None) -> Any:
-    import torch
-
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise typer.BadParameter(str(error).splitlines()[0], param_hint="--device") from None
 
 
 def main() -> None:

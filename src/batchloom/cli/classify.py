@@ -52,6 +52,8 @@ def choose_columns(table: Table, texts: list[str], label: str | None) -> Columns
             if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
                 found = "nothing" if text is None else repr(text)[:40]
                 raise BatchError(f"{table.where(row)}: expected text in {name!r}, but found {found}. Fix the row.")
+        if blank := [row for row, text in enumerate(table.columns[name]) if not text.strip()]:
+            note(f"warning: {name!r} is empty in {count(len(blank), 'row')}; the first is {table.where(blank[0])}.")
     note(f"text from {' and '.join(map(repr, texts))}, labels from {label!r}")
     return Columns(texts, label)
 
@@ -89,7 +91,7 @@ def classify(
         "metrics": {"accuracy": correct / len(results), "f1": results.metrics["f1"], "loss": results.metrics["loss"]},
         "correct": correct,
         "f1_average": "binary" if classes == 2 else "macro",
-        "rows_per_second": len(results) / results.stats["seconds"],
+        "rows_per_second": (len(results) - results.stats.get("resumed_rows", 0)) / results.stats["seconds"],
         "padding": results.stats["padding"],
         "truncated_rows": truncated,
         "columns": {"text": columns.texts, "label": columns.label},
@@ -118,7 +120,8 @@ def _class_ids(table: Table, column: str, names: dict[int, str]) -> list[int]:
 
 
 def _whole_number(text: str) -> int | None:
-    match = re.fullmatch(r"\+?([0-9]{1,9})(?:[.,]0{1,2})?", text)
+    """`1`, `1.0`, `1,0` and `1.0e+00`, but not `1,000`."""
+    match = re.fullmatch(r"\+?(\d{1,9})(?:\.0{1,2}|,0{1,2}|(?:\.0+)?[eE][+-]?0+)?", text)
     return int(match[1]) if match else None
 
 

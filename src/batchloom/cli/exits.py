@@ -29,8 +29,8 @@ def plain_errors() -> Iterator[None]:
         try:
             yield
         except BatchError as error:
-            note(f"error: {error}")
+            note(f"error: {error}", every_rank=True)  # It may be this machine's file that is missing.
             raise typer.Exit(BAD_MODEL if isinstance(error, ModelError) else BAD_DATA) from None
-        except KeyboardInterrupt:
-            note("interrupted.")
+        except KeyboardInterrupt as error:
+            note(f"interrupted. {error}".strip())
             raise typer.Exit(INTERRUPTED) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -17,11 +18,18 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
-def note(message: object) -> None:
-    print(printable(message), file=sys.stderr)
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def note(message: object, *, every_rank: bool = False) -> None:
+    if every_rank or is_first_rank():
+        print(printable(message), file=sys.stderr)
 
 
 def print_report(report: Mapping[str, Any], as_json: bool) -> None:
+    if not is_first_rank():
+        return
     if as_json:
         # JSON has no NaN. The warning that names the row is on standard error.
         metrics = {name: value if math.isfinite(value) else None for name, value in report["metrics"].items()}

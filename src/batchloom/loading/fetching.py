@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import Dataset
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator, caller_reports_truncation
+from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.prepared import NotPlainError, PreparedTable
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError
 from batchloom.loading.sources import ArrowRows, IndexedRows, Source
 
+_SAMPLE_ROWS = 32
+
 
 class Fetched(NamedTuple):
     row_ids: list[int]
     rows: Rows | PreparedTable
+    is_filler: bool = False
 
 
 class RowFetcher(Dataset[Any]):
@@ -49,7 +54,9 @@ class RowFetcher(Dataset[Any]):
 
     def __getitems__(self, job: list[int]) -> Fetched:
         rows = getattr(job, "rows", None) or self._prepared
-        return Fetched(list(job), self._source().take(list(job)) if rows is None else rows)
+        return Fetched(
+            list(job), self._source().take(list(job)) if rows is None else rows, getattr(job, "is_filler", False)
+        )
 
 
 class CollateWithIds:
@@ -61,7 +68,7 @@ class CollateWithIds:
     def __call__(self, fetched: Any) -> Any:
         if not isinstance(fetched, Fetched):
             return self.collator(fetched)
-        row_ids, rows = fetched
+        row_ids, rows, is_filler = fetched
         if isinstance(rows, ARROW_TABLES) and not isinstance(self.collator, Collator):
             rows = rows.to_pylist()
         token = caller_reports_truncation.set(True)
@@ -74,4 +81,27 @@ class CollateWithIds:
             caller_reports_truncation.reset(token)
         if isinstance(batch, Batch) and batch.num_rows == len(row_ids):
             batch.row_ids = row_ids
-        return batch
+        return _weightless(batch) if is_filler else batch
+
+
+def _weightless(batch: Any) -> Any:
+    """A row again, so that the rank can take its step, but with nothing to learn from."""
+    labels = batch.get(LABELS) if isinstance(batch, MutableMapping) else None
+    if torch.is_tensor(labels) and labels.dtype in (torch.int32, torch.int64):
+        batch[LABELS] = torch.full_like(labels, IGNORE)
+    elif not isinstance(batch, Batch):
+        raise BatchError(
+            "a rank needs a filler batch, but this collator's batches cannot be marked as one. Use a Collator."
+        )
+    if isinstance(batch, Batch):
+        batch.weight, batch.row_ids, batch.truncated_rows = 0.0, [], []
+    return batch
+
+
+def informed(collator: Any, source: Source) -> Any:
+    """The collator after a look at some rows, if it has an option for which that matters."""
+    if not isinstance(collator, Collator) or not isinstance(source, IndexedRows) or not len(source):
+        return collator
+    if not (collator.multiple_of or collator.max_length or collator.packing):
+        return collator
+    return collator.informed_by(source.take(list(range(0, len(source), -(-len(source) // _SAMPLE_ROWS)))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from batchloom.batching.collator import Collator
 from batchloom.core.errors import BatchError, require_positive
-from batchloom.loading.fetching import CollateWithIds, RowFetcher
+from batchloom.loading.fetching import CollateWithIds, RowFetcher, informed
 from batchloom.loading.plan import Budget, Job, Plan
+from batchloom.loading.shards import own_jobs, place_among_ranks
 from batchloom.loading.sizes import Lengths, Ruler, check_lengths
 from batchloom.loading.sources import Stream, open_source
 from batchloom.loading.watch import Watch
@@ -27,6 +29,8 @@ def loader(
     batch_size: int | None = None,
     shuffle: bool = False,
     seed: int = 0,
+    shard: bool = False,
+    group: Any = None,
     sort: bool | None = None,
     window: int | None = None,
     lengths: Lengths = None,
@@ -43,6 +47,8 @@ def loader(
         batch_size: The most rows in a batch. Give this, `max_tokens`, or both.
         shuffle: Draw the order from `seed` and the epoch. A stream is shuffled within each window.
         seed: The seed of the order.
+        shard: Give this rank its share of the batches. All ranks must have the same data, and take as many steps.
+        group: The process group to share among; by default all ranks.
         sort: Put rows of like length together. By default with `max_tokens`, and not with `batch_size` alone.
         window: Sort only this many rows at a time. By default all of them, or 1,024 of a stream.
         lengths: What `max_tokens` counts: a field's name, a function of a row, or every row's length.
@@ -57,6 +63,7 @@ def loader(
     collator = Collator() if collator is None else collator
     source = open_source(data)
     check_lengths(lengths, source)
+    collator = informed(collator, source)
     plan = Plan(
         source,
         Ruler(collator, lengths),
@@ -66,33 +73,45 @@ def loader(
         seed=seed,
         window=window,
     )
-    return Loader(plan, collator, **options)
+    return Loader(plan, collator, place_among_ranks(group) if shard else (0, 1), **options)
 
 
 class _Jobs:
     """The loader's `batch_sampler`."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.epoch, self.skip = plan, 0, 0
+    def __init__(self, plan: Plan, rank: int, ranks: int) -> None:
+        self.plan, self.rank, self.ranks, self.epoch, self.skip = plan, rank, ranks, 0, 0
+        self._counts: dict[int, int] = {}
+
+    def _all(self) -> Iterator[Job]:
+        if self.ranks == 1:
+            return self.plan.jobs(self.epoch)
+        return own_jobs(map(list, self.plan.jobs_by_window(self.epoch)), self.rank, self.ranks)
 
     def __iter__(self) -> Iterator[Job]:
-        return self.plan.jobs(self.epoch, self.skip)
+        return islice(self._all(), self.skip, None)
 
     def __len__(self) -> int:
-        return self.plan.count(self.epoch)
+        unshared = self.plan.count(self.epoch)
+        if self.ranks > 1 and self.epoch not in self._counts:
+            self._counts = {self.epoch: sum(1 for _ in self._all())}
+        return unshared if self.ranks == 1 else self._counts[self.epoch]
+
+    def describe(self) -> dict[str, Any]:
+        return {**self.plan.describe(), "ranks": self.ranks}
 
 
 class Loader(DataLoader[Any]):
     """What `loader` returns."""
 
-    def __init__(self, plan: Plan, collator: Callable[[Any], Any], **options: Any) -> None:
+    def __init__(self, plan: Plan, collator: Callable[[Any], Any], place: tuple[int, int], **options: Any) -> None:
         self.collator = collator
-        self._jobs, self._fetcher = _Jobs(plan), RowFetcher(plan.source)
+        self._jobs, self._fetcher = _Jobs(plan, *place), RowFetcher(plan.source)
         self._batches_done = 0
         self._resume_from = 0
         # With a generator of its own, starting an epoch draws nothing from the global one, so a resumed run stays in
         # step with an unbroken one.
-        options.setdefault("generator", torch.Generator().manual_seed(plan.seed % 2**63))
+        options.setdefault("generator", torch.Generator().manual_seed((plan.seed + place[0] * 2**32) % 2**63))
         super().__init__(self._fetcher, batch_sampler=self._jobs, collate_fn=CollateWithIds(collator), **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -131,7 +150,7 @@ class Loader(DataLoader[Any]):
             "version": STATE_VERSION,
             "epoch": self._jobs.epoch,
             "batches_done": self._batches_done,
-            "plan": self._jobs.plan.describe(),
+            "plan": self._jobs.describe(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -141,7 +160,7 @@ class Loader(DataLoader[Any]):
                 f"this is not a loader state of version {STATE_VERSION}: its version is {state.get('version')!r}. "
                 "If a newer batchloom wrote it, upgrade."
             )
-        here = self._jobs.plan.describe()
+        here = self._jobs.describe()
         differences = [
             f"{name} was {saved!r} and is {here.get(name)!r}"
             for name, saved in state["plan"].items()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints, offsets_of
 from batchloom.loading.best_fit import best_fit
 from batchloom.loading.sizes import Ruler
-from batchloom.loading.sources import IndexedRows, Source, Stream
+from batchloom.loading.sources import ArrowRows, IndexedRows, Source, Stream
 
 STREAM_WINDOW_ROWS = 1024
 
@@ -68,6 +68,18 @@ class Job(list[int]):
     """The row ids of one batch. A stream cannot be asked for a row again, so its jobs bring the rows along."""
 
     rows: Rows | None = None
+    is_filler = False
+
+    @classmethod
+    def of(cls, ids: Ints, places: Ints, held: IndexedRows | None) -> Job:
+        job = cls(ids[places].tolist())
+        if held is not None:
+            job.rows = held.take(places.tolist())
+        return job
+
+    def only(self, places: Iterable[int]) -> Job:
+        held = None if self.rows is None else (IndexedRows if isinstance(self.rows, list) else ArrowRows)(self.rows)
+        return Job.of(np.array(self), np.array(list(places)), held)
 
 
 class Plan:
@@ -98,20 +110,13 @@ class Plan:
         self._checksum = 0
         self._counts: dict[tuple[int, int], int] = {}
 
-    def __iter__(self) -> Iterator[Job]:
-        return self.jobs()
+    def jobs(self, epoch: int = 0) -> Iterator[Job]:
+        return chain.from_iterable(self.jobs_by_window(epoch))
 
-    def jobs(self, epoch: int = 0, skip: int = 0) -> Iterator[Job]:
-        """The epoch's batches, less the first `skip`."""
+    def jobs_by_window(self, epoch: int) -> Iterator[Iterator[Job]]:
         random = self._random(epoch)
         for ids, sizes, held in self._windows(random):
-            batches = self._group(sizes, random)
-            for places in batches[skip:]:
-                job = Job(ids[places].tolist())
-                if held is not None:
-                    job.rows = held.take(places.tolist())
-                yield job
-            skip = max(skip - len(batches), 0)
+            yield (Job.of(ids, places, held) for places in self.group(sizes, random))
 
     def count(self, epoch: int) -> int:
         """How many batches the epoch has."""
@@ -120,7 +125,7 @@ class Plan:
         key = (epoch, len(self.source))
         if key not in self._counts:
             random = self._random(epoch)
-            self._counts = {key: sum(len(self._group(sizes, random)) for _, sizes, _ in self._windows(random))}
+            self._counts = {key: sum(len(self.group(sizes, random)) for _, sizes, _ in self._windows(random))}
         return self._counts[key]
 
     def describe(self) -> dict[str, Any]:
@@ -146,7 +151,7 @@ class Plan:
 
     def _measure_all(self, source: IndexedRows) -> Ints:
         if self._all_sizes is None or len(self._all_sizes) != len(source):
-            self._all_sizes = self._sizes(source, 0, len(source), 0)
+            self._all_sizes = self.sizes(source, 0, len(source), 0)
             self._checksum = zlib.crc32(self._all_sizes.astype("<i8", copy=False).tobytes())
         return self._all_sizes
 
@@ -161,25 +166,25 @@ class Plan:
         if isinstance(source, Stream):
             reader = source.open()
             while len(held := reader.read(self._window_rows(0))):
-                yield np.arange(start, start + len(held)), self._sizes(held, 0, len(held), start), held
+                yield np.arange(start, start + len(held)), self.sizes(held, 0, len(held), start), held
                 start += len(held)
             return
         ids = np.arange(len(source)) if random is None else random.permutation(len(source))
         while start < len(ids):
             stop = min(start + self._window_rows(len(ids)), len(ids))
             if callable(self.window):
-                sizes = self._sizes(source, start, stop, start)
+                sizes = self.sizes(source, start, stop, start)
             else:
                 sizes = self._measure_all(source)[ids[start:stop]]
             yield ids[start:stop], sizes, None
             start = stop
 
-    def _sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Ints:
+    def sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Ints:
         if not self.sort and isinstance(self.budget, Budget) and self.budget.max_tokens is None:
             return np.ones((stop - start, 2), np.int64)
         return self.ruler.measure(rows, start, stop, first_id)
 
-    def _group(self, sizes: Ints, random: np.random.Generator | None) -> list[Ints]:
+    def group(self, sizes: Ints, random: np.random.Generator | None = None) -> list[Ints]:
         if not isinstance(self.budget, Budget):
             self.budget = self.budget(self.ruler)
         if self.budget.max_tokens is not None and not self.ruler.can_measure:

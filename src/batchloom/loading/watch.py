@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchloom.batching.batch import Batch
@@ -25,7 +25,7 @@ class Watch:
         self._first_truncated: int | None = None
 
     def see(self, batch: Any) -> None:
-        if not isinstance(batch, Batch) or batch.row_ids is None:
+        if not isinstance(batch, Batch) or not batch.row_ids:
             return
         if batch.truncated_rows:
             first = min(batch.row_ids[position] for position in batch.truncated_rows)
@@ -33,12 +33,28 @@ class Watch:
             self.truncated_rows += len(batch.truncated_rows)
         read = [placement for placement in batch.known_placements.values() if placement.source is not None]
         # Lists that are all empty could be of anything, strings included.
-        key = frozenset(p.source for p in read), frozenset(p.source for p in read if 0 not in p.widths)
-        if key not in self._first_row_with:
-            for (had, had_numbers), row in self._first_row_with.items():
-                self._require(had_numbers - key[0], batch.row_ids[0], row)
-                self._require(key[1] - had, row, batch.row_ids[0])
-            self._first_row_with[key] = batch.row_ids[0]  # type: ignore[index]
+        names = (
+            frozenset(p.source for p in read if p.source),
+            frozenset(p.source for p in read if p.source and 0 not in p.widths),
+        )
+        self._compare(names, batch.row_ids[0])
+
+    def _compare(self, names: tuple[frozenset[Path], frozenset[Path]], row: int) -> None:
+        if names not in self._first_row_with:
+            for (had, had_numbers), other_row in self._first_row_with.items():
+                self._require(had_numbers - names[0], row, other_row)
+                self._require(names[1] - had, other_row, row)
+            self._first_row_with[names] = row
+
+    def join(self, share: Callable[[Any], list[Any]]) -> None:
+        """Take in what every rank has seen."""
+        seen = [[list(had), list(numbers), row] for (had, numbers), row in self._first_row_with.items()]
+        everyones = share([seen, self.truncated_rows, self._first_truncated])
+        self._first_row_with.clear()
+        for had, numbers, row in (batches for theirs in everyones for batches in theirs[0]):
+            self._compare((frozenset(had), frozenset(numbers)), row)
+        self.truncated_rows = sum(theirs[1] for theirs in everyones)
+        self._first_truncated = min((theirs[2] for theirs in everyones if theirs[1]), default=None)
 
     def _require(self, missing: frozenset[Any], row: int, other_row: int) -> None:
         for path in sorted(missing, key=name_of):

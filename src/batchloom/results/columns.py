@@ -62,8 +62,8 @@ def to_arrow(path: Path, kind: Kind, parts: Sequence[Any]) -> list[tuple[pa.Fiel
     ]
 
 
-def from_arrow(table: pa.RecordBatch) -> dict[Path, Cells]:
-    columns: dict[Path, Cells] = {}
+def from_arrow(table: pa.RecordBatch) -> dict[Path, StoredCells]:
+    columns: dict[Path, StoredCells] = {}
     for place, field in enumerate(table.schema):
         metadata = {key.decode(): value.decode() for key, value in (field.metadata or {}).items()}
         if "path" not in metadata:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import tempfile
@@ -46,7 +47,7 @@ class Keeper:
                 self._folder = TemporaryFolder()
             except OSError as error:
                 raise cannot_write(Path(tempfile.gettempdir()), error, resumable=False) from error
-            self._writer = ShardWriter(self._folder.path, "temporary", durable=False)
+            self._writer = ShardWriter(self._folder.path, "temporary", itertools.count(), durable=False)
         staying = []
         for _ in range(moving):
             chunk = self._chunks.pop()

@@ -7,7 +7,7 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path as FilePath
@@ -19,7 +19,7 @@ import pyarrow as pa
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints
 from batchloom.core.tree import Path, name_of
-from batchloom.results.chunk import Cells, Chunk
+from batchloom.results.chunk import Chunk, StoredCells
 from batchloom.results.columns import Kind, from_arrow, make_storable, to_arrow
 
 SHARD_NAME = re.compile(r"shard-\d{6,}-[0-9a-f]{8}\.arrow")
@@ -71,7 +71,7 @@ def checksum(file: FilePath) -> str:
 
 
 @contextmanager
-def _temporary(folder: FilePath) -> Iterator[FilePath]:
+def temporary_file(folder: FilePath) -> Iterator[FilePath]:
     file = folder / f"writing-{uuid.uuid4().hex}.tmp"
     try:
         yield file
@@ -83,7 +83,7 @@ def write_whole(
     folder: FilePath, write: Callable[[Any], Any], name: Callable[[FilePath], str], sync: bool = True
 ) -> FilePath:
     """Write, sync and rename, so that a crash leaves the whole file or none of it."""
-    with _temporary(folder) as file:
+    with temporary_file(folder) as file:
         with file.open("wb") as stream:
             write(stream)
             stream.flush()
@@ -130,13 +130,7 @@ class Shard:
 
     @classmethod
     def write(cls, folder: FilePath, number: int, run: str, batches: Sequence[Storable], sync: bool) -> Shard:
-        pairs = [(pa.field("row_id", pa.int64()), pa.array(np.concatenate([batch.row_ids for batch in batches])))]
-        for place, (path, kind) in enumerate(batches[0].layout):
-            pairs += to_arrow(path, kind, [batch.parts[place] for batch in batches])
-        notes = json.dumps([{"rows": len(batch.row_ids), **batch.notes} for batch in batches])
-        schema = pa.schema([field for field, _ in pairs], metadata={"run": run, "batches": notes})
-        table = pa.record_batch([array for _, array in pairs], schema=schema)
-        return cls(write_table(folder, f"shard-{number:06d}", table, sync), verified=True)
+        return cls(write_table(folder, f"shard-{number:06d}", to_table(batches, run), sync), verified=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.file,)
@@ -146,7 +140,7 @@ class Shard:
         return read_table(self.file, verify=not self._verified)
 
     @cached_property
-    def columns(self) -> dict[Path, Cells]:
+    def columns(self) -> dict[Path, StoredCells]:
         return from_arrow(self.table)
 
     @property
@@ -157,9 +151,26 @@ class Shard:
     def run(self) -> str:
         return str((self.table.schema.metadata or {}).get(b"run", b"").decode())
 
-    def batches(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
-        """Where each batch starts and stops among the shard's rows, and its notes."""
-        start = 0
-        for notes in json.loads(self.table.schema.metadata[b"batches"]):
-            yield start, start + notes["rows"], notes
-            start += notes["rows"]
+
+def by_layout(batches: Iterable[Storable]) -> list[list[Storable]]:
+    groups: dict[Any, list[Storable]] = {}
+    for batch in batches:
+        groups.setdefault(batch.layout, []).append(batch)
+    return list(groups.values())
+
+
+def to_table(batches: Sequence[Storable], run: str) -> pa.RecordBatch:
+    pairs = [(pa.field("row_id", pa.int64()), pa.array(np.concatenate([batch.row_ids for batch in batches])))]
+    for place, (path, kind) in enumerate(batches[0].layout):
+        pairs += to_arrow(path, kind, [batch.parts[place] for batch in batches])
+    notes = json.dumps([{**batch.notes, "rows": len(batch.row_ids)} for batch in batches])
+    schema = pa.schema([field for field, _ in pairs], metadata={"run": run, "batches": notes})
+    return pa.record_batch([array for _, array in pairs], schema=schema)
+
+
+def batches_in(table: pa.RecordBatch) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Where each batch starts and stops among the table's rows, and its notes."""
+    start = 0
+    for notes in json.loads(table.schema.metadata[b"batches"]):
+        yield start, start + notes["rows"], notes
+        start += notes["rows"]

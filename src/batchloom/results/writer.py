@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from batchloom.core.errors import BatchError
 from batchloom.results.chunk import Chunk
-from batchloom.results.shard import Shard, Storable
+from batchloom.results.shard import Shard, Storable, by_layout
 
 SHARD_BYTES = 32 * 2**20
 # Rows wait for a shard at most this share of the time run so far, within these bounds. That is all a crash can lose.
@@ -23,10 +23,10 @@ class ShardWriter:
         durable: Sync each shard, and write rows soon even if they fill none.
     """
 
-    def __init__(self, folder: Path, run: str, first_number: int = 0, *, durable: bool) -> None:
+    def __init__(self, folder: Path, run: str, numbers: Iterator[int], *, durable: bool) -> None:
         self.shards: list[Shard] = []
         self.rows_written = 0
-        self._folder, self._run, self._first_number, self._durable = folder, run, first_number, durable
+        self._folder, self._run, self._numbers, self._durable = folder, run, numbers, durable
         self._waiting: list[Storable] = []
         self._waiting_bytes = 0
         self._started = self._oldest = time.monotonic()
@@ -85,11 +85,8 @@ class ShardWriter:
                 self._changed.wait(seconds)
             batches, self._waiting, self._waiting_bytes = self._waiting, [], 0
             self._changed.notify_all()
-        by_layout: dict[Any, list[Storable]] = {}
-        for batch in batches:
-            by_layout.setdefault(batch.layout, []).append(batch)
-        for group in by_layout.values():
-            number = self._first_number + len(self.shards)
+        for group in by_layout(batches):
+            number = next(self._numbers)
             self.shards.append(Shard.write(self._folder, number, self._run, group, self._durable))
             self.rows_written += sum(len(batch.row_ids) for batch in group)
         return bool(batches)

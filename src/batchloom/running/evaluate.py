@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import torch
 
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.distributed.ranks import Ranks
 from batchloom.loading.sizes import Lengths
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT
 from batchloom.results.results import Results
@@ -44,6 +46,9 @@ def evaluate(
     dtype: torch.dtype | None = None,
     num_workers: int = 0,
     progress: bool | None = None,
+    distributed: bool = True,
+    group: Any = None,
+    sharded: bool | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
@@ -74,6 +79,9 @@ def evaluate(
         dtype: The float dtype to run in. The model's own weights are back afterwards, unrounded.
         num_workers: Processes that fetch and collate rows.
         progress: Show a progress bar on standard error. By default only on a terminal or in a notebook.
+        distributed: Inside a process group, share the rows among its ranks, which must all make this call.
+        group: The process group; by default all ranks.
+        sharded: Whether each rank has a part of the data already. By default the ranks compare their first rows.
         out: A folder to write the results to as they come. The same call again resumes an interrupted run.
         overwrite: Start over, whatever results `out` holds.
         memory_limit: Without `out`, kept values past this many bytes move to a temporary folder.
@@ -84,20 +92,36 @@ def evaluate(
         kept_names(keep or ()), loss is not False, loss or None, bool(scorer.objects), predictions, targets
     )
     options = Options(
-        step, axes, check, context, stride, max_tokens, batch_size, lengths, device, dtype, num_workers, progress
+        step,
+        axes,
+        check,
+        context,
+        stride,
+        max_tokens,
+        batch_size,
+        lengths,
+        device,
+        dtype,
+        num_workers,
+        progress,
+        sharded,
     )
-    run = Run(model, data, collator, request, options)
-    sink: Sink = InMemory(scorer, memory_limit)
-    if out is not None:
-        sink = OnDisk(Path(out).absolute(), overwrite, scorer, run, lambda: fingerprint(model, run, request, options))
-    with sink, run.borrowed.active():
-        for _ in run.batches(sink.add, sink.done):
-            pass
-        contents, tally, scorer = sink.collect()
-        results = Results(contents)
-        results.metrics.update(tally.metrics())
-        scorer.finish(results)
-        results.stats.update(tally.stats(run.window), seconds=time.perf_counter() - started)
-        sink.finish(contents, results)
+    lockstep = Lockstep(Ranks(group, alone=not distributed))
+    with lockstep.guard():
+        run = Run(model, data, collator, request, options, lockstep)
+        sink: Sink = InMemory(scorer, memory_limit, lockstep)
+        if out is not None:
+            sink = OnDisk(Path(out).absolute(), overwrite, scorer, run, lambda: fingerprint(run, request, options))
+        with sink, run.borrowed.active():
+            for ends_window in run.batches(sink.add, sink.done):
+                if ends_window:
+                    sink.end_window()
+            contents, tally, scorer = sink.collect()
+            results = Results(contents)
+            results.metrics.update(tally.metrics())
+            scorer.finish(results)
+            results.stats.update(tally.stats(run.window), seconds=time.perf_counter() - started)
+            sink.finish(contents, results)
+        lockstep.settle()
     tally.report(run.window if stride is None else None)
     return results

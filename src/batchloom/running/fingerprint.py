@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
-import re
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,27 +16,30 @@ import torch
 
 from batchloom.batching.collator import Collator
 from batchloom.batching.objectives.base import Objective
-from batchloom.batching.reading import ARROW_TABLES, Rows, as_objects, check_rows, raw_columns, read_column
+from batchloom.batching.reading import ARROW_TABLES
 from batchloom.core import codec
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.layout import Ints
 from batchloom.core.model import unwrap
-from batchloom.core.tree import map_leaves, name_of
+from batchloom.core.tree import map_leaves
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.distributed.models import is_sharded
+from batchloom.loading.digest import BLOCK_ROWS, digest_rows, short_hex
+from batchloom.loading.plan import STREAM_WINDOW_ROWS
 from batchloom.loading.sources import IndexedRows, Stream
 from batchloom.running.engine import Request
 from batchloom.running.generate import Generate
 from batchloom.running.run import Options, Run
 
-# Digests are part of the stored format: with another block size, old folders could not resume.
-_BLOCK_ROWS = 256
 _START_OVER = "Use another folder, or start over with overwrite=True."
 # These say where a model came from, or are filled in by running it.
 _NOT_CONFIG = ("name_or_path", "version", "problem_type", "use_cache", "architectures", "dtype")
 
 
-def fingerprint(model: Any, run: Run, request: Request, options: Options) -> dict[str, Any]:
+def fingerprint(run: Run, request: Request, options: Options) -> dict[str, Any]:
     """How rows are batched is left out, as are the device and the workers: they do not change a result."""
-    collator = run.collator
+    model, collator = run.model, run.collator
+    stream = f"a stream in {run.lockstep.ranks.size} parts" if run.sharded else "a stream"
     functions: dict[str, Any] = {
         "step": options.step,
         "loss": request.loss,
@@ -60,10 +63,12 @@ def fingerprint(model: Any, run: Run, request: Request, options: Options) -> dic
     if isinstance(options.step, Generate) and hasattr(unwrap(model), "generation_config"):
         settings["generation_config"] = _without_origin(unwrap(model).generation_config.to_diff_dict())
     return {
-        "data": _digest_source(run.source) if isinstance(run.source, IndexedRows) else "a stream",
-        "weights": _digest_model(model),
+        "data": _digest_source(run.source, run.lockstep) if isinstance(run.source, IndexedRows) else stream,
+        "weights": _digest_weights(run.model, functions.values(), run.lockstep),
         "options": {name: _describe(value) for name, value in settings.items()},
-        "captured": {name: found for name, value in functions.items() if (found := _captured(value))},
+        "captured": {
+            name: found for name, value in {**functions, "model": model}.items() if (found := _captured(value))
+        },
     }
 
 
@@ -95,7 +100,7 @@ def _describe(value: Any) -> str:
         if isinstance(item, functools.partial):
             return f"partial({_describe([item.func, item.args, item.keywords])})"
         if torch.is_tensor(item):
-            return _hex(hashlib.sha256(codec.raw_bytes(item)))
+            return short_hex(hashlib.sha256(codec.raw_bytes(item)))
         if callable(item):
             code = getattr(item, "__code__", None) or getattr(type(item).__call__, "__code__", None)
             return type(item).__name__ if code is None else f"code {_digest_code(code)}"
@@ -112,27 +117,38 @@ def _digest_code(code: types.CodeType) -> str:
             return _digest_code(value)
         return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
-    return _hex(hashlib.sha256(code.co_code + repr([code.co_names, list(map(constant, code.co_consts))]).encode()))
+    return short_hex(hashlib.sha256(code.co_code + repr([code.co_names, list(map(constant, code.co_consts))]).encode()))
+
+
+def _held(thing: Any) -> dict[str, Any]:
+    """What a function reads from outside itself, or what an object holds."""
+    if isinstance(thing, (Objective, Generate, Collator)):
+        return {}
+    if isinstance(thing, types.MethodType):
+        return {"self": thing.__self__} if isinstance(thing.__self__, torch.nn.Module) else _held(thing.__self__)
+    if isinstance(thing, functools.partial):
+        return {**_held(thing.func), **{str(n): arg for n, arg in enumerate(thing.args)}, **thing.keywords}
+    values = dict(getattr(thing, "__dict__", {}))
+    if isinstance(thing, types.FunctionType):
+        code = thing.__code__
+        values |= {name: thing.__globals__[name] for name in code.co_names if name in thing.__globals__}
+        for name, cell in zip(code.co_freevars, thing.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                values[name] = cell.cell_contents
+        values |= {f"default {place}": value for place, value in enumerate(thing.__defaults__ or ())}
+        values |= thing.__kwdefaults__ or {}
+    return values
 
 
 def _captured(function: Any) -> dict[str, str]:
-    """The plain values that a function reads from outside, or that a callable object holds.
-
-    They may be settings or mere counters, which cannot be told apart, so a change is reported and not refused.
-    """
-    if not callable(function) or isinstance(function, (Objective, Generate)):
-        return {}
-    values = dict(getattr(function, "__dict__", {}))
-    if isinstance(function, types.FunctionType):
-        code = function.__code__
-        values |= {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
-        values |= dict(zip(code.co_freevars, (cell.cell_contents for cell in function.__closure__ or ()), strict=True))
-        values |= {f"default {place}": value for place, value in enumerate(function.__defaults__ or ())}
-    return {name: repr(value)[:80] for name, value in values.items() if isinstance(value, (str, int, float))}
-
-
-def _hex(digest: Any) -> str:
-    return str(digest.hexdigest()[:16])
+    """Plain values may be settings or mere counters, which cannot be told apart. So a change is reported only."""
+    plain = (str, int, float, list, tuple, dict, torch.Tensor)
+    held = _held(function) if callable(function) and not isinstance(function, torch.nn.Module) else {}
+    texts = {str(name): _describe(value) for name, value in held.items() if isinstance(value, plain)}
+    return {
+        name: text if len(text) < 60 else short_hex(hashlib.sha256(ascii(text).encode()))
+        for name, text in texts.items()
+    }
 
 
 def _without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,78 +156,64 @@ def _without_origin(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in kept.items() if not name.startswith("_")}
 
 
-def _digest_model(model: Any) -> str:
-    inner = unwrap(model)
-    if not isinstance(inner, torch.nn.Module):
-        return _describe(inner)
-    digest = hashlib.sha256(type(inner).__name__.encode())
-    if hasattr(getattr(inner, "config", None), "to_diff_dict"):
-        digest.update(json.dumps(_without_origin(inner.config.to_diff_dict()), sort_keys=True, default=str).encode())  # type: ignore[union-attr,operator]
-    for tensor in model.state_dict().values():
-        if torch.is_tensor(tensor) and not tensor.is_meta:
-            digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-            digest.update(codec.raw_bytes(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()))
-    return _hex(digest)
-
-
-def _digest_source(source: IndexedRows) -> str:
-    digest = hashlib.sha256()
-    for start in range(0, len(source), _BLOCK_ROWS):
-        digest.update(_digest_rows(source.span(start, min(start + _BLOCK_ROWS, len(source)))).encode())
-    return f"{len(source)} rows with digest {_hex(digest)}"
-
-
-def _digest_rows(rows: Rows) -> str:
-    """Of the values alone, so that a list and an Arrow table of the same rows agree."""
-    digest = hashlib.sha256()
-    try:
-        columns = {name_of(path): values for path, values in raw_columns(check_rows(rows), {})}
-    except BatchError:  # Rows for another collator need not be mappings.
-        columns = {"": list(rows)}
-    for name in sorted(columns):
-        try:
-            column = read_column(columns[name], exact=True)
-        except BatchError:
-            column = None
-        digest.update(name.encode(errors="backslashreplace"))
-        if column is None:
-            digest.update(codec.dumps(as_objects(columns[name]), _stand_in).encode())
+def _digest_weights(model: Any, functions: Iterable[Any], lockstep: Lockstep) -> str:
+    """Of the model, and of every module that a plain function or object uses in its place or beside it."""
+    lockstep.settle()  # Reading sharded weights takes collectives.
+    is_module = isinstance(model, torch.nn.Module)
+    digest = hashlib.sha256(b"" if is_module else _describe(model).encode())
+    held = [value for thing in (*functions, *([] if is_module else [model])) for value in _held(thing).values()]
+    modules = {id(value): value for value in (model, *held) if isinstance(value, torch.nn.Module)}
+    for module in modules.values():
+        inner = unwrap(module)
+        # Two models can have equal weights and other layers. A transformers model's config says which it has.
+        config: Any = getattr(inner, "config", None)
+        if hasattr(config, "to_diff_dict"):
+            structure = [type(inner).__name__, _without_origin(config.to_diff_dict())]
         else:
-            layout = column.ragged.layout
-            for part in (*(layout.levels or [layout.shapes]), *([] if column.present is None else [column.present])):
-                digest.update(np.ascontiguousarray(part).tobytes())
-            digest.update(str(column.ragged.values.dtype).encode())
-            digest.update(codec.raw_bytes(column.ragged.values))
-    return _hex(digest)
+            structure = [[type(part).__name__, part.extra_repr()] for part in inner.modules()]
+        digest.update(json.dumps(structure, sort_keys=True, default=str).replace('"FSDP', '"').encode())
+        for stored in module.state_dict().values():
+            tensor = stored.full_tensor() if is_sharded(stored) else stored
+            if torch.is_tensor(tensor) and not tensor.is_meta:
+                digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+                digest.update(codec.raw_bytes(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()))
+    return short_hex(digest)
 
 
-def _stand_in(value: Any) -> str:
-    """For an object such as a picture: its bytes if it has any, and otherwise its text without memory addresses."""
-    if hasattr(value, "tobytes"):
-        return _hex(hashlib.sha256(value.tobytes()))
-    return re.sub(
-        r"0x[0-9a-fA-F]+", "", repr(sorted(map(repr, value)) if isinstance(value, (set, frozenset)) else value)
-    )
+def _digest_source(source: IndexedRows, lockstep: Lockstep) -> str:
+    """Each rank reads a slice of the blocks."""
+    starts, ranks = range(0, len(source), BLOCK_ROWS), lockstep.ranks
+    mine = starts[len(starts) * ranks.rank // ranks.size : len(starts) * (ranks.rank + 1) // ranks.size]
+    digests = "".join(digest_rows(source.span(start, min(start + BLOCK_ROWS, len(source)))) for start in mine)
+    return f"{len(source)} rows with digest {short_hex(hashlib.sha256(''.join(lockstep.share(digests)).encode()))}"
 
 
 class StreamCheck:
     """A stream's rows, passed on once each block's digest has matched the one that earlier runs stored."""
 
-    def __init__(self, stream: Stream, notes: Iterable[Mapping[str, Any]], rows: int | None, folder: Path) -> None:
-        self._stream, self._rows, self._folder = stream, rows, folder
-        self._digests = {int(block): digest for batch in notes for block, digest in batch["stream"].items()}
+    def __init__(
+        self, stream: Stream, notes: Iterable[Mapping[str, Any]], rows: int | None, folder: Path, part: int | None
+    ) -> None:
+        """`rows` is the stream's length, if a run has finished. `part` is this rank, if the stream is its own."""
+        self._stream, self._rows, self._folder = stream, rows if part is None else None, folder
+        self._prefix = "" if part is None else f"{part}/"
+        stored = (
+            (key, digest) for batch in notes for key, digest in batch["stream"].items() if key.startswith(self._prefix)
+        )
+        self._digests = {int(key.removeprefix(self._prefix)): digest for key, digest in stored}
+        self._blocks_read = 0
 
     def __iter__(self) -> Iterator[Any]:
         reader, start = self._stream.open(), 0
-        while len(held := reader.read(_BLOCK_ROWS)):
-            digest = _digest_rows(held.data)
-            if self._digests.setdefault(start // _BLOCK_ROWS, digest) != digest:
-                raise self._differs(f"between rows {start} and {start + _BLOCK_ROWS - 1}")
-            start += len(held)
+        while len(held := reader.read(BLOCK_ROWS)):
+            digest = digest_rows(held.data)
+            if self._digests.setdefault(start // BLOCK_ROWS, digest) != digest:
+                raise self._differs(f"between rows {start} and {start + BLOCK_ROWS - 1}")
+            start, self._blocks_read = start + len(held), self._blocks_read + 1
             if self._rows is not None and start > self._rows:
                 raise self._differs(f"in having more than {self._rows} rows")
             yield from [held.data] if isinstance(held.data, ARROW_TABLES) else held.data
-        if start <= max(self._digests, default=-1) * _BLOCK_ROWS or start < (self._rows or 0):
+        if start <= max(self._digests, default=-1) * BLOCK_ROWS or start < (self._rows or 0):
             raise self._differs(f"in ending after {start} rows")
 
     def _differs(self, how: str) -> BatchError:
@@ -221,4 +223,7 @@ class StreamCheck:
         )
 
     def digests_for(self, row_ids: Ints) -> dict[str, str]:
-        return {str(block): self._digests[block] for block in np.unique(row_ids // _BLOCK_ROWS).tolist()}
+        blocks = np.unique(row_ids // BLOCK_ROWS).tolist()
+        if self._prefix:  # The ids are not places in this stream, but the rows are among its last window's.
+            blocks = range(max(self._blocks_read - STREAM_WINDOW_ROWS // BLOCK_ROWS, 0), self._blocks_read)
+        return {f"{self._prefix}{block}": self._digests[block] for block in blocks}

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import DECODER, IDS, LABELS, MASK
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
 from batchloom.core.errors import BatchError, require_positive, warn
-from batchloom.core.model import config_value, context_length, parameters_of, unwrap
+from batchloom.core.model import config_value, context_length, is_transformers_model, parameters_of, unwrap
 from batchloom.running.forward import StepError
 from batchloom.running.sampling import RowSampler, row_seed
 
@@ -21,6 +21,7 @@ _READ_THE_PROMPT = {
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "min_length": 0,
+    "forced_bos_token_id": None,
     "bad_words_ids": None,
     "sequence_bias": None,
     "logits_processor": None,
@@ -142,18 +143,22 @@ class Generate:
         # Alone, such a row may end in time; in a batch it would be carried on past the model's last position.
         room = None if is_seq2seq or (limit := context_length(model)) is None else limit - self.max_new_tokens
         return [
-            ("alone", row) if room is not None and length > room else (by_length and length, LABELS in batch or prefix)
+            ("alone", row)
+            if room is not None and length > room
+            else (by_length and length, _holds_the_answer(batch) or prefix)
             for row, (length, prefix) in enumerate(zip(*lengths.values(), strict=True))
         ]
 
     def _generate(self, model: Any, batch: Batch, row_ids: list[int]) -> list[Any]:
         is_seq2seq = config_value(model, "is_encoder_decoder")
-        inputs = self._inputs(model, batch if is_seq2seq else batch.padded_on("left"))
+        inputs = self._inputs(model, batch if is_seq2seq else _ending_in_tokens(batch.padded_on("left")))
         ends = self.setting(model, "eos_token_id")
         ends = torch.as_tensor([] if ends is None else ends, dtype=torch.int64).reshape(-1)
         options = {**self.options, "max_new_tokens": self.max_new_tokens}
         if hasattr(model, "generation_config"):
             options["return_dict_in_generate"] = False
+            if is_transformers_model(unwrap(model)):
+                options["synced_gpus"] = False  # batchloom keeps the ranks of a sharded model in step itself.
             if self.setting(model, "pad_token_id") is None and len(ends):
                 options["pad_token_id"] = int(ends[0])
         if self.setting(model, "stop_strings"):
@@ -195,9 +200,29 @@ class Generate:
             IDS,
             MASK,
         }
-        # Decoder inputs beside labels are the answer itself. Positions are left to `generate`, which extends them.
-        taken -= {LABELS, "position_ids", *(DECODER if LABELS in batch else ())}
+        # Positions are left to `generate`, which extends them.
+        taken -= {LABELS, "position_ids", *(DECODER if _holds_the_answer(batch) else ())}
         if left_out := [name for name in batch if name not in taken and name not in self.quiet_fields]:
             self.quiet_fields.update(left_out)
             warn(f"the fields {left_out} were left out, since neither the model's generate nor its forward names them.")
         return {name: value for name, value in batch.items() if name in taken}
+
+
+def _holds_the_answer(batch: Batch) -> bool:
+    """Whether the decoder's inputs are the labels shifted, and not a prefix to go on from."""
+    inputs, labels = batch.get("decoder_input_ids"), batch.get(LABELS)
+    if not (torch.is_tensor(inputs) and torch.is_tensor(labels)) or inputs.shape != labels.shape:
+        return False
+    return bool(((inputs[:, 1:] == labels[:, :-1]) | (labels[:, :-1] == IGNORE) | (labels[:, 1:] == IGNORE)).all())
+
+
+def _ending_in_tokens(batch: Batch) -> Batch:
+    """Rows that came padded on the right are turned round, or the model would go on from their padding."""
+    mask = batch.get(MASK)
+    if not torch.is_tensor(mask) or mask.ndim != 2 or mask[:, -1:].all():
+        return batch
+    trailing = (mask.flip(1).cumsum(1) == 0).sum(1).tolist()
+    for name, value in batch.items():
+        if torch.is_tensor(value) and value.shape[:2] == mask.shape and batch.known_placements[name,].left:
+            batch[name] = torch.stack([row.roll(places, 0) for row, places in zip(value, trailing, strict=True)])
+    return batch

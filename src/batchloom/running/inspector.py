@@ -6,12 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import context_length
+from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, map_leaves, name_of
 from batchloom.running.axes import Declared, Frame
 from batchloom.running.engine import Engine, Returned
@@ -20,6 +22,8 @@ from batchloom.running.loss import row_loss
 from batchloom.running.probe import choose_rows
 from batchloom.running.splitter import Rules, Splitter
 from batchloom.running.spot_check import refill_padding, sees_padding
+
+_INDEX_CHECKS = 4
 
 
 class Inspector:
@@ -31,6 +35,7 @@ class Inspector:
         self._reported: set[str] = set()
         self._context = None if engine.language and engine.language.window else context_length(engine.model)
         self._takes_one_row_only = False
+        self._index_checks_left = _INDEX_CHECKS if check else 0
 
     def rules_for(self, returned: Returned, frame: Frame) -> Rules:
         alone = frame.num_rows == 1 and not frame.padded_groups
@@ -39,6 +44,23 @@ class Inspector:
         if rules is None and not (checks and self._passes_context(frame)):
             rules = self.splitter.known(returned.outputs, frame)
         return self._probe(returned, frame, checks) if rules is None else rules
+
+    def check_indices(self, rules: Rules, columns: dict[Path, Any], frame: Frame) -> None:
+        """An argmax over padding is right for most rows, so one spot check would miss it. But where it is wrong, it
+        points past the row's end, and such a row is run again alone.
+        """
+        for path, cells in columns.items() if self._index_checks_left else ():
+            if isinstance(cells, Ragged) and not cells.layout.ndim and cells.values.dtype == torch.int64:
+                for axis, *_ in frame.padded_groups:
+                    values = cells.values.numpy()
+                    suspect = (
+                        (values >= frame.lengths(axis)) & (values < frame.widths[axis]) & (frame.lengths(axis) > 0)
+                    )
+                    if suspect.any() and self._index_checks_left:
+                        self._index_checks_left -= 1
+                        row = int(np.where(suspect, values, -1).argmax())
+                        alone = self._by_row(rules, *self._run(frame.batch, [row, row]))
+                        self._compare({path: cells}, alone, dict, row, frame)
 
     def _passes_context(self, frame: Frame) -> bool:
         """True once: dynamic RoPE changes a short row only beside one that is longer than the context."""

@@ -23,6 +23,7 @@ Terms = dict[str, Any]
 
 # Up to this many classes, logits are widened to float64. For a vocabulary that would double the largest tensor.
 _DOUBLE_UP_TO = 1024
+_IN_A_PACK = "A pack holds its rows end to end; each starts where position_ids is 0. Add up by row, or do not pack."
 _SLICE_ELEMENTS = 2**22
 LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs")
 NEXT_TOKEN = CausalLM.loss_form
@@ -71,7 +72,8 @@ def _call(function: LossFunction, returned: Any, batch: Batch) -> tuple[torch.Te
     if sums.shape != (batch.num_rows,) or weights.shape not in (sums.shape, ()):
         raise StepError(
             f"loss= must return a sum and a weight for each of the {batch.num_rows} rows, but they have the shapes "
-            f"{tuple(sums.shape)} and {tuple(weights.shape)}. Reduce over every axis but the first."
+            f"{tuple(sums.shape)} and {tuple(weights.shape)}. "
+            + (_IN_A_PACK if batch.packing else "Reduce over every axis but the first.")
         )
     return sums, weights.expand(sums.shape)
 
@@ -83,7 +85,14 @@ def _real_labels(batch: Batch) -> torch.Tensor:
     real = placement.mask()
     if placement.present is not None:
         real[~placement.present] = False
-    return torch.from_numpy(real).to(labels.device) & (labels != IGNORE)
+    mask = torch.from_numpy(real).to(labels.device)
+    return mask & (labels != IGNORE) if marks_ignored(batch) else mask
+
+
+def marks_ignored(batch: Batch) -> bool:
+    """Whether -100 in the labels means "no label". As a row's regression target, it is a number like any other."""
+    labels, ids = batch[LABELS], batch.get(IDS)
+    return not labels.is_floating_point() or (torch.is_tensor(ids) and labels.shape[: ids.ndim] == ids.shape)
 
 
 def _known_losses(
@@ -92,6 +101,8 @@ def _known_losses(
     """Each position's loss and whether it counts. With no loss to check against, only cross-entropy is assumed."""
     found = {}
     is_index = not labels.is_floating_point() and labels.dtype != torch.bool
+    if is_index and labels.ndim > 2 and (len(logits), *logits.shape[2:]) == labels.shape:
+        logits = logits.movedim(1, -1)  # Over an image, torch has the classes first.
     if is_index and labels.shape == (*logits.shape[:-1], 1) and logits.shape[-1] > 1:
         labels, real = labels[..., 0], real[..., 0]
     if is_index and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1:

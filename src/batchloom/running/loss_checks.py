@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from batchloom.batching.names import IDS, LABELS
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import config_value
@@ -30,16 +33,24 @@ class LossChecks:
                 return False
         if LABELS in batch and batch.row_ids is not None:
             self._first_row.setdefault(bool(terms), self._misaligned_row(frame) or batch.row_ids[0])
-            if len(self._first_row) == 2:
-                raise BatchError(
-                    f"its batch has no loss, but that of dataset row {self._first_row[True]} has one. "
-                    "Check that the row's labels match its outputs in shape.",
-                    field=LABELS,
-                    row=self._first_row[False],
-                )
+            self._refuse_partial_loss()
         if terms and GIVEN not in terms:
             self._refuse_misaligned(frame)
         return bool(terms)
+
+    def join(self, share: Callable[[Any], list[Any]]) -> None:
+        """Take in what every rank has seen."""
+        self._first_row = {has: row for theirs in share(self._first_row) for has, row in theirs.items()}
+        self._refuse_partial_loss()
+
+    def _refuse_partial_loss(self) -> None:
+        if len(self._first_row) == 2:
+            raise BatchError(
+                f"its batch has no loss, but that of dataset row {self._first_row[True]} has one. "
+                "Check that the row's labels match its outputs in shape.",
+                field=LABELS,
+                row=self._first_row[False],
+            )
 
     def _misaligned(self, frame: Frame) -> int | None:
         """The position of a row with more or fewer labels than tokens."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints, Layout
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, map_leaves
-from batchloom.results.chunk import PREDICTIONS, TARGETS, TOKEN_COUNTS, Cells, Chunk
+from batchloom.results.chunk import PREDICTIONS, TARGETS, TOKEN_COUNTS, Cells, Chunk, as_cells, take_cells
 from batchloom.results.results import Results
 
 
@@ -28,6 +29,7 @@ class Scores(NamedTuple):
     name: str
     may_be_logits: bool
     loss_form: str | None
+    marks_ignored: bool = True
 
     def attach(self, chunk: Chunk) -> None:
         """Put these into the chunk, so that a resumed run can feed its metrics without the model."""
@@ -35,7 +37,7 @@ class Scores(NamedTuple):
         if self.token_counts is not None:
             counts = torch.from_numpy(self.token_counts.copy())
             chunk.columns[TOKEN_COUNTS] = Ragged(counts, Layout.uniform(len(counts), ()))
-        chunk.notes["scores"] = {"name": self.name, "may_be_logits": self.may_be_logits, "loss_form": self.loss_form}
+        chunk.notes["scores"] = dict(zip(self._fields[3:], self[3:], strict=True))
 
     @classmethod
     def read(cls, columns: Mapping[Path, Any], notes: Mapping[str, Any]) -> Scores:
@@ -63,6 +65,28 @@ class Metrics:
         self._vector_size: int | None = None
         self._got_probabilities: bool | None = None
 
+    @property
+    def merge(self) -> bool:
+        """Whether the objects' states are counts, which ranks can add up in place of exchanging their predictions."""
+        return all(
+            type(metric).__module__.startswith("torchmetrics.classification")
+            and metric.full_state_update is False
+            and not metric.dist_sync_on_step
+            and all(map(torch.is_tensor, metric.metric_state.values()))
+            for metric in self.objects.values()
+        )
+
+    def join(self, share: Callable[[Any], list[Any]], rank: int) -> None:
+        """Add the other ranks' counts to this one's."""
+        states = {name: metric.metric_state for name, metric in self.objects.items()}
+        everyones = share([states, self._fed, self._got_probabilities])
+        if {True, False} <= {theirs[2] for theirs in everyones}:
+            raise BatchError("some predictions look like probabilities and some do not. Name logits 'logits'.")
+        self._fed = any(theirs[1] for theirs in everyones)
+        for name, metric in self.objects.items():
+            for theirs in everyones[:rank] + everyones[rank + 1 :]:
+                metric.merge_state(theirs[0][name])
+
     def fresh(self) -> Metrics:
         return Metrics(self._all)
 
@@ -70,32 +94,47 @@ class Metrics:
         """Feed one batch."""
         if self._vector_size is None:
             self._vector_size = _vector_size(scores)
-        pair = _pair(scores.predictions, scores.targets, self._vector_size)
-        if pair is None:
+        whole = _pair(scores, self._vector_size)
+        if whole is None:
             return
         self._fed = True
         for name, metric in self.objects.items():
-            guesses, wanted = pair
-            if torch.is_tensor(guesses):
-                width = getattr(metric, "num_labels", None) or getattr(metric, "num_outputs", None) or 1
-                if width > 1 and guesses.shape == wanted.shape:
-                    guesses, wanted = guesses.reshape(-1, width), wanted.reshape(-1, width)
-                if scores.may_be_logits and guesses.is_floating_point():
-                    guesses, wanted = self._for_metric(metric, guesses, wanted, scores.name, scores.loss_form)
-            try:
-                metric.update(guesses, wanted)
-            except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
-                raise BatchError(
-                    f"the metric {name!r} refused {_describe(guesses)} as predictions and {_describe(wanted)} as "
-                    f"targets: {error}\nCheck its options, or choose its inputs with predictions= and targets=.",
-                    field=scores.name,
-                ) from error
+            if not (_scores_sequences(metric) and isinstance(scores.targets, Ragged) and scores.targets.layout.ndim):
+                self._feed(name, metric, scores, *whole)
+                continue
+            for row in range(len(scores.targets)):
+                one = scores._replace(
+                    predictions=take_cells(scores.predictions, [row]), targets=take_cells(scores.targets, [row])
+                )
+                if (pair := _pair(one, 0)) is not None:
+                    self._feed(name, metric, scores, *pair, as_one_row=True)
+
+    def _feed(
+        self, name: str, metric: Any, scores: Scores, guesses: Any, wanted: Any, as_one_row: bool = False
+    ) -> None:
+        if torch.is_tensor(guesses):
+            width = _option(metric, "num_labels") or _option(metric, "num_outputs") or 1
+            if width > 1 and guesses.shape == wanted.shape:
+                guesses, wanted = guesses.reshape(-1, width), wanted.reshape(-1, width)
+            if scores.may_be_logits and guesses.is_floating_point():
+                guesses, wanted = self._for_metric(metric, guesses, wanted, scores.name, scores.loss_form)
+            if as_one_row and width == 1:
+                guesses, wanted = guesses.movedim(0, -1)[None], wanted[None]
+        try:
+            metric.update(guesses, wanted)
+        except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
+            raise BatchError(
+                f"the metric {name!r} refused {_describe(guesses)} as predictions and {_describe(wanted)} as "
+                f"targets: {error}\nCheck its options, or choose its inputs with predictions= and targets=.",
+                field=scores.name,
+            ) from error
 
     def _for_metric(
         self, metric: Any, scores: torch.Tensor, targets: torch.Tensor, name: str, loss_form: str | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         scores = scores if scores.dtype == torch.float64 else scores.float()
-        modules = {kind.__module__.rpartition(".")[0] for kind in type(metric).__mro__}
+        kinds = [kind for part in _parts(metric) for kind in type(part).__mro__]
+        modules = {kind.__module__.rpartition(".")[0] for kind in kinds}
         classifies = "torchmetrics.classification" in modules
         if scores.ndim == targets.ndim + 1 and scores.shape[-1] == 1:
             scores = scores[..., 0]
@@ -103,14 +142,10 @@ class Metrics:
             return scores, targets
         if scores.ndim == targets.ndim + 1 and not targets.is_floating_point():
             scores = self._probabilities(scores, name, exclusive=True)
-            if (
-                classifies
-                and scores.shape[-1] == 2
-                and any(k.__name__.startswith("Binary") for k in type(metric).__mro__)
-            ):
+            if classifies and scores.shape[-1] == 2 and any(k.__name__.startswith("Binary") for k in kinds):
                 return scores[..., 1], targets
             # A question with fewer choices than the metric has classes: the absent ones can never win.
-            absent = (getattr(metric, "num_classes", None) or 0) - scores.shape[-1]
+            absent = (_option(metric, "num_classes") or 0) - scores.shape[-1]
             return functional.pad(scores, (0, absent)) if absent > 0 and scores.shape[-1] else scores, targets
         if scores.shape == targets.shape and loss_form == "soft cross-entropy":
             scores = self._probabilities(scores, name, exclusive=True)
@@ -141,16 +176,41 @@ class Metrics:
         """Add each metric to `results.metrics`. One that saw no rows has no value, and is left out."""
         for name, metric in self._all.items():
             if name in self.objects and self._fed:
-                results.metrics[name] = _plain(self.objects[name].compute())
+                with warnings.catch_warnings():  # A rank without rows has only the others' counts, and no update.
+                    warnings.filterwarnings("ignore", ".*was called before the ``update`` method")
+                    results.metrics[name] = _plain(self.objects[name].compute())
             elif name not in self.objects and len(results):
                 results.metrics[name] = _plain(metric(results))
+
+
+def _parts(metric: Any) -> list[Any]:
+    """The metric and, for a collection or a wrapper, those inside it."""
+    return list(metric.modules()) if isinstance(metric, torch.nn.Module) else [metric]
+
+
+def _option(metric: Any, name: str) -> Any:
+    return (
+        next((value for part in _parts(metric) if (value := vars(part).get(name))), None)
+        if hasattr(metric, "__dict__")
+        else None
+    )
+
+
+def _scores_sequences(metric: Any) -> bool:
+    """Whether the metric judges a row's positions together, so that it must not get them all in one heap."""
+    is_exact = any(type(part).__name__ == "MulticlassExactMatch" for part in _parts(metric))
+    return is_exact or _option(metric, "multidim_average") == "samplewise"
 
 
 def _fresh(metric: Any) -> Any:
     clone = copy.deepcopy(metric)
     if hasattr(clone, "reset"):
         clone.reset()
-    return clone.to("cpu") if isinstance(clone, torch.nn.Module) else clone
+    if isinstance(clone, torch.nn.Module):
+        for part in clone.to("cpu").modules():
+            if hasattr(part, "distributed_available_fn"):  # Or torchmetrics would add up the ranks a second time.
+                part.distributed_available_fn = lambda: False  # type: ignore[assignment]
+    return clone
 
 
 def _describe(value: Any) -> str:
@@ -165,21 +225,26 @@ def _vector_size(scores: Scores) -> int:
     shapes = targets.layout.shapes
     if shapes.shape[1] != 1 or predictions.layout.ndim != 1 or (shapes != shapes[0]).any() or shapes[0, 0] < 2:
         return 0
-    return 0 if token_counts is not None and (token_counts == shapes[:, 0]).all() else int(shapes[0, 0])
+    as_many_as_tokens = token_counts is not None and (token_counts == shapes[:, 0]).all()
+    return 0 if as_many_as_tokens and not targets.values.is_floating_point() else int(shapes[0, 0])
 
 
-def _pair(predictions: Cells, targets: Cells, vector_size: int) -> tuple[Any, Any] | None:
+def _pair(scores: Scores, vector_size: int) -> tuple[Any, Any] | None:
     """Tensors with one entry a scored position if the two line up, and otherwise lists with one entry a row."""
+    predictions, targets = scores[:2]
     if isinstance(predictions, Ragged) and isinstance(targets, Ragged):
-        pair = _positions(predictions, targets)
-        if pair is not None:
-            scores, wanted = pair
-            if vector_size and (targets.layout.shapes == vector_size).all():
-                scores, wanted = scores.view(-1, vector_size), wanted.view(-1, vector_size)
-            scored = (
-                (wanted != IGNORE).reshape(len(wanted), -1).any(1) if wanted.numel() else wanted.new_zeros(0).bool()
-            )
-            return (scores[scored], wanted[scored]) if scored.any() else None
+        ours, theirs = predictions.layout.shapes, targets.layout.shapes
+        if theirs.shape[1] > 1 and np.array_equal(ours[:, 1:], theirs):  # Over an image, torch has the classes first.
+            predictions = as_cells([predictions[row].movedim(0, -1) for row in range(len(ours))])
+        elif theirs.shape[1] > 2 and np.array_equal(ours, theirs) and (theirs == theirs[0]).all():  # Whole images.
+            return predictions.pad(), targets.pad()
+        if isinstance(predictions, Ragged) and (pair := _positions(predictions, targets)) is not None:
+            guesses, wanted = pair
+            if vector_size and (theirs == vector_size).all():
+                guesses, wanted = guesses.view(-1, vector_size), wanted.view(-1, vector_size)
+            scored = (wanted != IGNORE) | (not scores.marks_ignored)
+            scored = scored.any(1) if scored.ndim > 1 else scored
+            return (guesses[scored], wanted[scored]) if scored.any() else None
     rows = [(predictions[row], targets[row]) for row in range(len(targets)) if targets[row] is not None]
     if not rows:
         return None

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from batchloom.core.tree import nest
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.distributed.ranks import Ranks
 from batchloom.loading.sizes import Lengths
 from batchloom.results.chunk import Chunk, cell_bytes
 from batchloom.running.axes import Declared
@@ -40,30 +42,51 @@ def predict(
     dtype: torch.dtype | None = None,
     num_workers: int = 0,
     progress: bool | None = None,
+    distributed: bool = True,
+    group: Any = None,
+    sharded: bool | None = None,
 ) -> Iterator[dict[str, Any]]:
     """Yield one dict for each row, in input order and in bounded memory.
 
         for row in predict(model, stream, Collator(tokenizer), keep=["logits"]):
             print(row["row_id"], row["logits"].argmax())
 
-    The options are those of `evaluate`. Without `keep`, every output is kept but the loss and caches.
+    The options are those of `evaluate`. Without `keep`, every output is kept but the loss and caches. Inside a
+    process group, each rank yields its own share of the rows.
     """
     names = None if keep is None else kept_names(keep)
     request = Request(names, any(name in LOSS_NAMES for name in names or ()), loss)
     options = Options(
-        step, axes, check, context, stride, max_tokens, batch_size, lengths, device, dtype, num_workers, progress
+        step,
+        axes,
+        check,
+        context,
+        stride,
+        max_tokens,
+        batch_size,
+        lengths,
+        device,
+        dtype,
+        num_workers,
+        progress,
+        sharded,
     )
-    waiting = _Reorder()
-    return _rows(Run(model, data, collator, request, options, waiting.window), waiting, stride is None)
+    waiting, lockstep = _Reorder(), Lockstep(Ranks(group, alone=not distributed))
+    with lockstep.guard():
+        run = Run(model, data, collator, request, options, lockstep, waiting.window)
+        lockstep.settle()
+    return _rows(run, waiting, stride is None)
 
 
 def _rows(run: Run, waiting: _Reorder, states_stride: bool) -> Iterator[dict[str, Any]]:
+    # With other ranks, rows go out only between windows: no collective is then under way to cross the caller's own.
+    is_alone = run.lockstep.ranks.size == 1
     with closing(run.batches(waiting.add)) as batches:
         finished = False
         while not finished:
-            with run.borrowed.active():
-                finished = next(batches, True) is True
-            yield from waiting.ready()
+            with run.lockstep.guard(), run.borrowed.active():
+                finished = next((False for ends_window in batches if ends_window or is_alone), True)
+            yield from waiting.ready() if is_alone else waiting.all()
     waiting.tally.report(run.window if states_stride else None)
 
 
@@ -82,10 +105,16 @@ class _Reorder:
         self._bytes_seen += sum(map(cell_bytes, chunk.columns.values()))
 
     def ready(self) -> Iterator[dict[str, Any]]:
-        while (place := self._places.pop(self._next_row, None)) is not None:
-            chunk, position = place
-            yield {"row_id": self._next_row, **nest((path, cells[position]) for path, cells in chunk.columns.items())}
+        while self._next_row in self._places:
+            yield self._pop(self._next_row)
             self._next_row += 1
+
+    def all(self) -> Iterator[dict[str, Any]]:
+        return map(self._pop, sorted(self._places))
+
+    def _pop(self, row_id: int) -> dict[str, Any]:
+        chunk, position = self._places.pop(row_id)
+        return {"row_id": row_id, **nest((path, cells[position]) for path, cells in chunk.columns.items())}
 
     def window(self) -> int:
         """Small at first, for an early first row; then as wide as memory allows, for less padding."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,9 @@ from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, require_positive
 from batchloom.core.layout import Bools
 from batchloom.core.model import Borrowed
-from batchloom.loading.fetching import RowFetcher
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.distributed.models import ShardedWeights, fsdp_modules, without_ddp
+from batchloom.loading.fetching import RowFetcher, informed
 from batchloom.loading.plan import Budget, Job, Plan
 from batchloom.loading.sizes import Lengths, Ruler, check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
@@ -27,6 +29,7 @@ from batchloom.running.generate import Generate
 from batchloom.running.inspector import Inspector
 from batchloom.running.language import LanguageStep, window_size
 from batchloom.running.runner import Runner
+from batchloom.running.sharing import Sharing, find_sharing
 from batchloom.running.transfer import Transfer, transfer_for
 from batchloom.running.work import MakeWork, Work, for_evaluation
 
@@ -45,6 +48,7 @@ class Options:
     dtype: torch.dtype | None
     num_workers: int
     progress: bool | None
+    sharded: bool | None
 
 
 def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
@@ -54,7 +58,7 @@ def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def default_budget(device: torch.device, ruler: Ruler, generates: bool) -> Budget:
+def default_budget(device: torch.device, threads: int, ruler: Ruler, generates: bool) -> Budget:
     """On a CPU, batches that outgrow its caches are slower; a GPU needs far more to be busy."""
     if not ruler.saw_tokens:
         return Budget(None, 32 if device.type == "cpu" else 128)
@@ -62,7 +66,6 @@ def default_budget(device: torch.device, ruler: Ruler, generates: bool) -> Budge
         return Budget(8192 if device.type == "cpu" else 65536, None)
     if device.type != "cpu":
         return Budget(16384, None, batch_cost=4096)
-    threads = torch.get_num_threads()
     return Budget(max(1024, 128 * threads), None, batch_cost=32 * threads)
 
 
@@ -89,15 +92,29 @@ class Run:
         collator: Any,
         request: Request,
         options: Options,
+        lockstep: Lockstep,
         window: Callable[[], int] | None = None,
     ) -> None:
         require_positive(max_tokens=options.max_tokens, batch_size=options.batch_size)
         check_declared(options.axes or {})
-        self.source = open_source(data)
-        check_lengths(options.lengths, self.source)
+        source = open_source(data)
+        check_lengths(options.lengths, source)
+        self.lockstep, self._rows_a_rank = lockstep, window
+        self.source, self.sharded = find_sharing(source, options.sharded, lockstep)
+        if self.sharded and isinstance(options.lengths, Sized) and not isinstance(options.lengths, str):
+            raise BatchError("where each rank has a part of the data, lengths= must be a field's name or a function.")
+        shards = fsdp_modules(model)
+        if shards and (options.device is not None or options.dtype is not None):
+            raise BatchError(
+                "an FSDP model runs where it is sharded, in its own precision. Leave out device= and dtype=."
+            )
+        lockstep.settle()
+        self.model = model = without_ddp(model, together=lockstep.ranks.size > 1)
+        self.weights = ShardedWeights(shards, lockstep)
         self.borrowed = Borrowed(model, options.device, options.dtype)
+        threads = lockstep.share(torch.get_num_threads())[0]
         self._options = options
-        self.collator = for_evaluation(collator, model)
+        self.collator = informed(for_evaluation(collator, model), source)
         self._make_work = MakeWork(self.collator, request.names())
 
         device = self.borrowed.device
@@ -112,7 +129,7 @@ class Run:
             Ruler(self.collator, options.lengths, *growth),
             Budget(options.max_tokens, options.batch_size)
             if given
-            else lambda ruler: default_budget(device, ruler, bool(growth)),
+            else lambda ruler: default_budget(device, threads, ruler, bool(growth)),
             sort=options.batch_size != 1,
             order="probe" if window is None else "input",
             window=window,
@@ -120,43 +137,62 @@ class Run:
 
     def _finished(self, chunk: Chunk) -> None:
         self._emit(chunk)
-        self._bar.update(len(chunk.row_ids))
+        self.lockstep.rows += len(chunk.row_ids)
+        self._bar.update(max(self.lockstep.all_rows, self.lockstep.rows) + self._bar.initial - self._bar.n)
 
-    def batches(self, emit: Callable[[Chunk], None], done: Bools | None = None) -> Generator[None, None, None]:
-        """Each item is one more batch set going. Advance it only inside `borrowed.active()`.
+    def _windows(self, done: Bools | None) -> Iterable[Iterable[Job]]:
+        if self.lockstep.ranks.size > 1:
+            return Sharing(self.plan, self.lockstep, self.sharded, self._rows_a_rank).windows(done)
+        return [self.plan.jobs() if done is None else _without(done, self.plan.jobs())]
 
-        `emit` gets each finished batch. Rows that are true in `done` are passed over.
+    def batches(self, emit: Callable[[Chunk], None], done: Bools | None = None) -> Generator[bool, None, None]:
+        """Each item is one more batch set going; it is true where the ranks have all finished a window.
+
+        Advance it only inside `borrowed.active()`. `emit` gets each finished batch. Rows that are true in `done` are
+        passed over.
         """
-        self._emit = emit
+        self._emit, lockstep, runner, jobs = emit, self.lockstep, self._runner, _Jobs()
         loader: Iterable[Work] = DataLoader(
             RowFetcher(self.source),
-            batch_sampler=self.plan if done is None else _without(done, self.plan),
+            batch_sampler=jobs,
             collate_fn=self._make_work,
             num_workers=self._options.num_workers,
+            persistent_workers=self._options.num_workers > 0 and lockstep.ranks.size > 1,
             generator=torch.Generator().manual_seed(0),
         )
         total = len(self.source) if isinstance(self.source, IndexedRows) else None
-        hidden = None if self._options.progress is None else not self._options.progress
-        watch = Watch(self.collator)
-        with tqdm(
-            total=total, initial=0 if done is None else int(done.sum()), unit=" rows", disable=hidden, leave=False
-        ) as self._bar:
-            for work in loader:
-                watch.see(work.batch)
-                self._runner.submit(work)
-                yield
-            self._runner.flush()
+        hidden = True if lockstep.ranks.rank else None if self._options.progress is None else not self._options.progress
+        initial, watch = 0 if done is None else int(done.sum()), Watch(self.collator)
+        with tqdm(total=total, initial=initial, unit=" rows", disable=hidden, leave=False) as self._bar:
+            self._bar.initial = initial
+            for jobs.window in self._windows(done):
+                with self.weights.served():
+                    for work in loader:
+                        lockstep.tick()
+                        watch.see(work.batch)
+                        runner.one_at_a_time |= lockstep.any_one_at_a_time
+                        runner.submit(work)
+                        lockstep.one_at_a_time = runner.one_at_a_time
+                        yield False
+                    runner.flush()
+                lockstep.settle()
+                yield True
+        watch.join(lockstep.share)
+        runner.loss_checks.join(lockstep.share)
         watch.report()
+
+
+class _Jobs:
+    """The loader's `batch_sampler`, which outlives a window so that the workers can too."""
+
+    window: Iterable[Job] = ()
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self.window)
 
 
 def _without(done: Bools, jobs: Iterable[Job]) -> Iterator[Job]:
     """The plan of the unbroken run less its finished rows, so that the other rows meet in the same batches."""
     for job in jobs:
-        places = [place for place, row in enumerate(job) if row >= len(done) or not done[row]]
-        if places:
-            rest = Job(job[place] for place in places)
-            if job.rows is not None:
-                rest.rows = (
-                    [job.rows[place] for place in places] if isinstance(job.rows, list) else job.rows.take(places)
-                )
-            yield rest
+        if places := [place for place, row in enumerate(job) if row >= len(done) or not done[row]]:
+            yield job.only(places)

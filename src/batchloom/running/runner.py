@@ -13,13 +13,14 @@ from batchloom.batching.names import IDS, LABELS
 from batchloom.batching.objectives.base import Objective, shifted
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import has_vocabulary_head
+from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of, walk
 from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk
 from batchloom.running.axes import Frame
 from batchloom.running.engine import Engine, Returned
 from batchloom.running.failures import blame, is_out_of_memory
 from batchloom.running.inspector import Inspector
-from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, loss_column, row_loss
+from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, loss_column, marks_ignored, row_loss
 from batchloom.running.loss_checks import LossChecks
 from batchloom.running.metrics import Scores
 from batchloom.running.outputs import not_found
@@ -37,10 +38,10 @@ class Runner:
         self._engine, self._inspector, self._emit = engine, inspector, emit
         self._scores_language = isinstance(engine.objective, Objective) or has_vocabulary_head(engine.model)
         self._request = engine.request
-        self._loss_checks = LossChecks(engine)
+        self.loss_checks = LossChecks(engine)
         self._under_way: deque[tuple[Work, Callable[[], Returned]]] = deque()
         self._too_large = float("inf")
-        self._one_at_a_time = False
+        self.one_at_a_time = False
         self._noticed: set[str] = set()
 
     def submit(self, work: Work) -> None:
@@ -57,7 +58,7 @@ class Runner:
 
     def _parts(self, batch: Batch) -> list[list[int]]:
         every = list(range(batch.num_rows))
-        if self._one_at_a_time:
+        if self.one_at_a_time:
             return [[position] for position in every]
         if len(every) > 1 and _size(batch) >= self._too_large:
             return [every[: len(every) // 2], every[len(every) // 2 :]]
@@ -102,7 +103,7 @@ class Runner:
     def _finish(self, work: Work) -> bool:
         returned, batch, frame = self._under_way.popleft()[1](), work.batch, Frame(work.batch)
         loss, reason = None, None
-        if self._request.wants_loss and self._loss_checks.has_loss(returned.terms, frame):
+        if self._request.wants_loss and self.loss_checks.has_loss(returned.terms, frame):
             loss = row_loss(returned.terms, batch)
             if loss is None or loss.form is None:
                 reason = (
@@ -117,7 +118,7 @@ class Runner:
                 reason = f"the output {name_of(per_batch[0])!r} has no axis of rows"
         if reason is not None:
             self._notice(f"{reason}, so rows run one at a time.")
-            self._one_at_a_time = True
+            self.one_at_a_time = True
             if batch.num_rows > 1:
                 return False
 
@@ -125,6 +126,7 @@ class Runner:
         if per_batch and self._request.keep is None:
             self._notice(f"left out the outputs {list(map(name_of, per_batch))}, which have no axis of rows.")
             columns = {path: cells for path, cells in columns.items() if path not in per_batch}
+        self._inspector.check_indices(rules, columns, frame)
         kept = self._kept(work, returned, columns, loss)
         tally = Tally.of(frame, loss, self._scores_language)
         if self._engine.language is not None:
@@ -180,7 +182,10 @@ class Runner:
         tokens = work.batch.placed(IDS)
         counts = tokens[1].layout.shapes[:, 0] if tokens and tokens[1].layout.ndim else None
         may_be_logits = self._request.predictions is None or "logit" in name
-        return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form)
+        marks = not (isinstance(targets, Ragged) and targets.values.is_floating_point())
+        if self._request.targets in (None, LABELS) and (labels := work.batch.placed(LABELS)) is not None:
+            marks = marks_ignored(work.batch) or labels[1].present is not None
+        return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form, marks)
 
     def _with_targets(self, batch: Batch, returned: Returned, loss: RowLoss | None) -> Batch:
         """The batch with each label at the position of the output that predicts it, as the loss has them."""

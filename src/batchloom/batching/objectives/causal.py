@@ -42,6 +42,7 @@ class CausalLM(Objective):
             del batch[self.completion_mask]
         labels = np.where(scored, (ids if own is None else own).numpy().astype(np.int64, copy=False), IGNORE)
         put(batch, LABELS, torch.from_numpy(labels), tokens, IGNORE)
-        if tokens.left and "position_ids" not in batch:
+        starts_late = not tokens.packed and real.size and (real.any(axis=1) & ~real[:, 0]).any()
+        if (tokens.left or starts_late) and "position_ids" not in batch:
             put(batch, "position_ids", torch.from_numpy((real.cumsum(1) - 1).clip(0)), tokens, 0, derived=True)
         return batch

@@ -1,0 +1,1 @@
+"""Collectives, and keeping ranks in step."""

@@ -1,0 +1,120 @@
+"""Models whose forward pass has collectives of its own: DDP and FSDP2."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from batchloom.core.errors import BatchError
+from batchloom.distributed.lockstep import Lockstep
+
+
+def without_ddp(model: Any, *, together: bool) -> Any:
+    """The module inside DDP, whose own forward would wait for ranks that have no batch.
+
+    If the ranks run `together`, they take rank 0's buffers first, as DDP would have them do.
+    """
+    outer = [model, *(model.children() if type(model).__name__ == "OptimizedModule" else ())]
+    ddp = next((module for module in outer if isinstance(module, DistributedDataParallel)), None)
+    if ddp is None:
+        return model
+    for buffer in ddp.module.buffers() if together and ddp.broadcast_buffers else ():
+        dist.broadcast(buffer, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
+    return ddp.module
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def fsdp_modules(model: Any) -> list[Any]:
+    """The modules that `fully_shard` was applied to, outermost first."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(model, nn.Module):
+        return []
+    if any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
+        raise BatchError("FullyShardedDataParallel (FSDP1) is not supported. Shard the model with fully_shard (FSDP2).")
+    return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+
+
+class ShardedWeights:
+    """Lets each rank run an FSDP2 model as often as it likes, or not at all.
+
+    A module's weights can only be gathered by all ranks at once. So a rank that is about to run one names it in the
+    status, and all gather it: idle ranks too, and those at another layer, which drop it again. No rank computes
+    anything that it does not need, and probes, retries and generation need no care of their own.
+    """
+
+    def __init__(self, modules: list[Any], lockstep: Lockstep) -> None:
+        self._modules, self._lockstep = modules, lockstep
+        self._holders = [next(_holders(module, set(modules)), None) for module in modules]
+
+    def _is_sharded(self, index: int) -> bool:
+        holder = self._holders[index]
+        return holder is not None and is_sharded(next(holder.parameters(recurse=False)))
+
+    def _ensure(self, *indices: int) -> None:
+        for index in indices:
+            if self._is_sharded(index):
+                self._lockstep.need(index)
+
+    def _serve(self, needs: list[int], own: int | None) -> None:
+        for index in needs:
+            stays = index == own or not self._is_sharded(index)
+            self._modules[index].reshard()  # Or `unshard` would not join in.
+            self._modules[index].unshard()
+            if not stays:
+                self._modules[index].reshard()
+
+    @contextlib.contextmanager
+    def served(self) -> Iterator[None]:
+        if not self._modules or self._lockstep.ranks.size == 1:
+            yield
+            return
+        self._lockstep.serve_needs(len(self._modules), self._serve)
+        with contextlib.ExitStack() as stack:
+            self._pass_emptily()
+            for index, module in enumerate(self._modules):
+                stack.callback(module.reshard)
+                # `generate` calls an encoder directly, which may use the root's embeddings.
+                for part in [module, *(module.children() if index == 0 else ())]:
+                    hook = part.register_forward_pre_hook(lambda *_, index=index: self._ensure(index), prepend=True)
+                    stack.callback(hook.remove)
+            try:
+                yield
+                self._lockstep.serve_needs(0, None)
+            except BaseException:
+                getattr(self._modules[0], "reset_iter_state", lambda: None)()
+                raise
+        self._pass_emptily()
+        for module in self._modules:
+            module.reshard()
+
+    def _pass_emptily(self) -> None:
+        """An empty forward pass of each module, on all ranks alike.
+
+        Before the work, it sets FSDP up from the root, and a module that keeps its weights afterwards will never have
+        to be asked for. After the work, it gives every rank the same last module, which the next backward prefetches.
+        """
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        for module in self._modules:
+            module.batchloom_empty_pass = lambda: None
+            register_fsdp_forward_method(module, "batchloom_empty_pass")
+            module.batchloom_empty_pass()
+            del module.batchloom_empty_pass
+
+
+def _holders(module: nn.Module, sharded: set[Any]) -> Iterator[nn.Module]:
+    """The modules that hold the weights which this one gathers."""
+    if next(module.parameters(recurse=False), None) is not None:
+        yield module
+    for child in module.children():
+        if child not in sharded:
+            yield from _holders(child, sharded)
