@@ -1,5 +1,6 @@
 """Keeping outputs, in memory and on disk. The step only hands out hidden states, so all the time is the keeping."""
 
+import os
 import shutil
 import tempfile
 import time
@@ -8,17 +9,29 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+import transformers
 from transformers.trainer_pt_utils import EvalLoopContainer
 
 import batchloom as bl
 from benchmarks.harness import peak_growth, race, report
+from benchmarks.predict import MODEL, prompts
 
 LARGE_ROWS = 27400
 
 
-def table_of(number, shortest, longest):
-    offsets = np.append(0, np.random.default_rng(0).integers(shortest, longest + 1, number).cumsum()).astype(np.int32)
+def table_with(lengths):
+    offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
     return pa.table({"input_ids": pa.ListArray.from_arrays(offsets, np.ones(offsets[-1], np.int32))})
+
+
+def table_of(number, shortest, longest):
+    return table_with(np.random.default_rng(0).integers(shortest, longest + 1, number))
+
+
+def prompt_lengths():
+    """1,600 real lengths, which have a long tail."""
+    encoded = transformers.AutoTokenizer.from_pretrained(MODEL)(prompts()[0], truncation=True)
+    return [len(ids) for ids in encoded["input_ids"] * 2][:1600]
 
 
 def mebibytes(table, hidden):
@@ -46,7 +59,7 @@ def stock(table, hidden):
 
 def prepared(name, *options):
     keep(table_of(16, 1, 9), 8)  # The first call loads code, which is not what is being measured.
-    small, large = table_of(1600, 4, 80), table_of(LARGE_ROWS, 64, 192)
+    small, large = table_with(prompt_lengths()), table_of(LARGE_ROWS, 64, 192)
     return {
         "stock": lambda: stock(small, 256),
         "memory": lambda: keep(small, 256, batch_size=8),
@@ -54,21 +67,37 @@ def prepared(name, *options):
     }[name]
 
 
-def in_memory():
-    table = table_of(1600, 4, 80)
+def compare(title, table, at_least):
     real = mebibytes(table, 256)
     contenders = {"EvalLoopContainer": lambda: stock(table, 256), "batchloom": lambda: keep(table, 256, batch_size=8)}
-    seconds, found = race(f"Keeping {real:.0f} MiB of hidden states from 200 batches", contenders, rounds=3)
+    seconds, found = race(f"Keeping {real:.0f} MiB of hidden states from 200 batches, {title}", contenders, rounds=3)
     assert np.array_equal(
         found["batchloom"].padded("output") == 0.5, (found["EvalLoopContainer"] == 0.5) & real_positions(table)
     )
-    report("keeping in memory", seconds["EvalLoopContainer"] / seconds["batchloom"], at_least=30)
+    report(f"keeping in memory, {title}", seconds["EvalLoopContainer"] / seconds["batchloom"], at_least=at_least)
+    return real
+
+
+def in_memory():
+    compare("even lengths", table_of(1600, 4, 80), None)
+    real = compare("the prompts' lengths", table_with(prompt_lengths()), 30)
     report("the stock peak over the real data", peak_growth(prepared, "stock") / real)
     report("our peak over the real data", peak_growth(prepared, "memory") / real, at_most=1.3)
 
 
 def real_positions(table):
     return bl.collate(table)["attention_mask"].bool().numpy()[..., None]
+
+
+def plain_write(file, size):
+    block, started = bytes([1]) * 2**25, time.perf_counter()
+    with file.open("wb", buffering=0) as stream:
+        for _ in range(round(size / 32)):
+            stream.write(block)
+            os.fsync(stream.fileno())
+    seconds = time.perf_counter() - started
+    file.unlink()
+    return seconds
 
 
 def on_disk(folder):
@@ -85,6 +114,9 @@ def on_disk(folder):
     report("the time (median of 3)", whole, " s")
     report("ten times the rows take", whole / tenth, at_most=12)
     shutil.rmtree(folder / "timed")
+    tenth, whole = (plain_write(folder / "plain", mebibytes(large, 768) / share) for share in (10, 1))
+    report("limit: a plain write and sync of as many bytes", whole, " s")
+    report("limit: ten times the bytes take", whole / tenth)
 
     keep(table_of(10**6, 4, 12), 16, out=folder / "million", max_tokens=8192)
     seconds, found = race(

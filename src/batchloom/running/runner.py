@@ -22,8 +22,8 @@ from batchloom.running.failures import blame, is_out_of_memory
 from batchloom.running.inspector import Inspector
 from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, loss_column, marks_ignored, row_loss
 from batchloom.running.loss_checks import LossChecks
-from batchloom.running.metrics import Scores
 from batchloom.running.outputs import not_found
+from batchloom.running.scores import Scores
 from batchloom.running.tally import Tally
 from batchloom.running.work import Work, batch_columns
 

@@ -22,9 +22,11 @@ from batchloom.results.results import Results
 from batchloom.results.shard import Shard, batches_in, temporary_file
 from batchloom.results.store import Store
 from batchloom.results.writer import ShardWriter, cannot_write
-from batchloom.running.fingerprint import StreamCheck, compare
-from batchloom.running.metrics import Metrics, Scores
+from batchloom.running.fingerprint import compare
+from batchloom.running.metrics import Metrics
 from batchloom.running.run import Run
+from batchloom.running.scores import Scores
+from batchloom.running.stream_check import StreamCheck
 from batchloom.running.tally import Tally
 
 _EXCHANGE_BYTES = 128 * 2**20

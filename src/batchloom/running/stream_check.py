@@ -1,0 +1,58 @@
+"""Checking that a stream replays as it did for the stored rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchloom.batching.reading import ARROW_TABLES
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Ints
+from batchloom.loading.digest import BLOCK_ROWS, digest_rows
+from batchloom.loading.plan import STREAM_WINDOW_ROWS
+from batchloom.loading.sources import Stream
+from batchloom.running.fingerprint import START_OVER
+
+
+class StreamCheck:
+    """A stream's rows, passed on once each block's digest has matched the one that earlier runs stored."""
+
+    def __init__(
+        self, stream: Stream, notes: Iterable[Mapping[str, Any]], rows: int | None, folder: Path, part: int | None
+    ) -> None:
+        """`rows` is the stream's length, if a run has finished. `part` is this rank, if the stream is its own."""
+        self._stream, self._rows, self._folder = stream, rows if part is None else None, folder
+        self._prefix = "" if part is None else f"{part}/"
+        stored = (
+            (key, digest) for batch in notes for key, digest in batch["stream"].items() if key.startswith(self._prefix)
+        )
+        self._digests = {int(key.removeprefix(self._prefix)): digest for key, digest in stored}
+        self._blocks_read = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        reader, start = self._stream.open(), 0
+        while len(held := reader.read(BLOCK_ROWS)):
+            digest = digest_rows(held.data)
+            if self._digests.setdefault(start // BLOCK_ROWS, digest) != digest:
+                raise self._differs(f"between rows {start} and {start + BLOCK_ROWS - 1}")
+            start, self._blocks_read = start + len(held), self._blocks_read + 1
+            if self._rows is not None and start > self._rows:
+                raise self._differs(f"in having more than {self._rows} rows")
+            yield from [held.data] if isinstance(held.data, ARROW_TABLES) else held.data
+        if start <= max(self._digests, default=-1) * BLOCK_ROWS or start < (self._rows or 0):
+            raise self._differs(f"in ending after {start} rows")
+
+    def _differs(self, how: str) -> BatchError:
+        return BatchError(
+            f"{self._folder} holds another evaluation: the data differs {how}. "
+            f"A stream must give the same rows in the same order each time. {START_OVER}"
+        )
+
+    def digests_for(self, row_ids: Ints) -> dict[str, str]:
+        blocks = np.unique(row_ids // BLOCK_ROWS).tolist()
+        if self._prefix:  # The ids are not places in this stream, but the rows are among its last window's.
+            blocks = range(max(self._blocks_read - STREAM_WINDOW_ROWS // BLOCK_ROWS, 0), self._blocks_read)
+        return {f"{self._prefix}{block}": self._digests[block] for block in blocks}
