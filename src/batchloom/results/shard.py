@@ -24,6 +24,7 @@ from batchloom.results.columns import Kind, from_arrow, make_storable, to_arrow
 
 SHARD_NAME = re.compile(r"shard-\d{6,}-[0-9a-f]{8}\.arrow")
 TEMPORARY_NAME = re.compile(r"writing-[0-9a-f]{32}\.tmp")
+LONG_ARRAYS = pa.ipc.IpcWriteOptions(allow_64bit=True)
 
 
 class DamageError(BatchError):
@@ -101,7 +102,7 @@ def write_whole(
 
 def write_table(folder: FilePath, stem: str, table: pa.RecordBatch, sync: bool = True) -> FilePath:
     def write(stream: Any) -> None:
-        with pa.ipc.new_file(stream, table.schema) as writer:
+        with pa.ipc.new_file(stream, table.schema, options=LONG_ARRAYS) as writer:
             writer.write_batch(table)
 
     return write_whole(folder, write, lambda file: f"{stem}-{checksum(file)}.arrow", sync)

@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from batchloom.results.chunk import Chunk
 from batchloom.results.columns import from_arrow
-from batchloom.results.shard import Storable, batches_in, by_layout, to_table
+from batchloom.results.shard import LONG_ARRAYS, Storable, batches_in, by_layout, to_table
 
 
 def to_bytes(chunks: Sequence[Chunk]) -> Any:
     sink = pa.BufferOutputStream()
     for group in by_layout(map(Storable.of, chunks)):
         table = to_table(group, run="")
-        with pa.ipc.new_stream(sink, table.schema) as writer:
+        with pa.ipc.new_stream(sink, table.schema, options=LONG_ARRAYS) as writer:
             writer.write_batch(table)
     return sink.getvalue()
 
