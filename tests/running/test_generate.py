@@ -163,3 +163,9 @@ def test_a_decoder_prefix_is_used_with_or_without_labels():
     ]
     for data in (rows, [{**row, "labels": [7, 8, 9]} for row in rows]):
         assert sequences(model, data, bl.Generate(8)) == expected
+
+
+def test_a_forced_first_token_goes_by_each_rows_own_length():
+    model, rows = generator("gpt2"), token_rows([1, 4, 6])
+    expected = [generated_alone(model, row, forced_bos_token_id=10) for row in rows]
+    assert sequences(model, rows, bl.Generate(8, forced_bos_token_id=10)) == expected

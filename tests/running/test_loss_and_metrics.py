@@ -304,3 +304,11 @@ def test_a_vector_as_long_as_its_rows_tokens_stays_a_vector(batch_size):
     assert found == pytest.approx(
         {"loss": reference_loss(model, rows), "cosine": torch.cat(cosines).mean().item()}, rel=1e-4
     )
+
+
+def test_an_image_metric_gets_whole_images():
+    images, wanted = torch.rand(2, 5, 1, 16, 16)
+    rows = [{"x": x, "labels": y} for x, y in zip(images, wanted, strict=True)]
+    metric = torchmetrics.image.StructuralSimilarityIndexMeasure(data_range=1.0)
+    found = bl.evaluate(None, rows, step=lambda _, batch: batch["x"], metrics={"ssim": metric}, batch_size=2)
+    assert found.metrics["ssim"] == pytest.approx(metric(images, wanted).item(), abs=1e-6)
