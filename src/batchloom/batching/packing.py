@@ -31,14 +31,14 @@ class Packing:
         lengths = tokens.layout.shapes[:, 0]
         lengths = np.append(lengths, tokens.widths[0] - lengths.sum())
         lengths = lengths[lengths > 0]
-        starts = offsets_of(lengths)
-        made = {"position_ids": np.arange(starts[-1]) - np.repeat(starts[:-1], lengths)}
+        made = {"position_ids": ranges(np.zeros_like(lengths), lengths)}
         if self.seq_idx:
             made["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         for name, values in made.items():
             items[name] = torch.from_numpy(values[None]).to(device)
             placements[name,] = tokens.but(pad=0, source=None, derived=True)
         if self.cu_seq_lens:
+            starts = offsets_of(lengths)
             items["cu_seq_lens_q"] = items["cu_seq_lens_k"] = torch.from_numpy(starts.astype(np.int32)).to(device)
             items["max_length_q"] = items["max_length_k"] = int(lengths.max(initial=0))
         # With a cache, transformers ignores the restarts and lets every row see those before it.

@@ -11,6 +11,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective, put
 from batchloom.core.errors import BatchError
+from batchloom.core.model import config_value
 
 
 class Seq2Seq(Objective):
@@ -33,8 +34,8 @@ class Seq2Seq(Objective):
         self._models_own: Callable[..., torch.Tensor] | None = None
 
     def bound(self, tokenizer: Any, model: Any) -> Seq2Seq:
-        bound, config = super().bound(tokenizer, model), getattr(model, "config", None)
-        pad_ids = (getattr(config, "pad_token_id", None), self._pad_id, getattr(tokenizer, "pad_token_id", None))
+        bound = super().bound(tokenizer, model)
+        pad_ids = (config_value(model, "pad_token_id"), self._pad_id, getattr(tokenizer, "pad_token_id", None))
         bound._pad_id = next((id_ for id_ in pad_ids if id_ is not None), None)  # noqa: SLF001
         if self.decoder_start_id is None and model is not None:
             bound.learn_from(model)
@@ -42,7 +43,7 @@ class Seq2Seq(Objective):
 
     def learn_from(self, model: Any) -> None:
         """Most models start with one fixed token. Only for the others (mBART) does the collator hold the model."""
-        self.decoder_start_id = getattr(getattr(model, "config", None), "decoder_start_token_id", None)
+        self.decoder_start_id = config_value(model, "decoder_start_token_id")
         prepare, sample = getattr(model, "prepare_decoder_input_ids_from_labels", None), torch.tensor([[7, 8, IGNORE]])
         if prepare is not None and (
             self.decoder_start_id is None or not torch.equal(prepare(labels=sample), self._shift(sample))
