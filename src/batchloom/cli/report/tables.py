@@ -1,0 +1,65 @@
+"""Sections of figures and text. Each gives `None` where there is nothing to show."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from xml.etree.ElementTree import Element
+
+from batchloom.cli.report.markup import number, section, shortened, tag
+
+_MOST_TEXT = 600
+
+
+@dataclass(frozen=True)
+class WorstRow:
+    """`text` is one text or a pair. `details` become columns, such as the label, the prediction and the loss."""
+
+    where: str
+    text: str | Sequence[str]
+    details: Mapping[str, object] = field(default_factory=dict)
+
+
+def metrics(values: Mapping[str, object]) -> Element | None:
+    """The headline figures. A string, such as "3.1%", is shown as it is."""
+    cards = [tag("div", tag("dt", name), tag("dd", number(value))) for name, value in values.items()]
+    return tag("dl", *cards, class_="metrics") if cards else None
+
+
+def notes(lines: Sequence[str], title: str = "Warnings") -> Element | None:
+    items = [tag("li", shortened(line, _MOST_TEXT)) for line in lines]
+    return section(title, None, tag("ul", *items, class_="notes")) if items else None
+
+
+def table(
+    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], caption: str | None = None, half: bool = False
+) -> Element | None:
+    """Any table, such as the scores of each class. Columns of numbers stand to the right."""
+    if not rows:
+        return None
+    kinds = [
+        "number" if all(cell is None or isinstance(cell, Real) for cell in column) else None
+        for column in zip(*rows, strict=True)
+    ]
+
+    def cells(name: str, row: Sequence[object]) -> Element:
+        texts = [shortened(number(cell), _MOST_TEXT) for cell in row]
+        return tag("tr", *(tag(name, text, class_=kind) for text, kind in zip(texts, kinds, strict=True)))
+
+    whole = tag("table", tag("thead", cells("th", header)), tag("tbody", *(cells("td", row) for row in rows)))
+    return section(title, caption, tag("div", whole, class_="scroll"), half=half)
+
+
+def worst_rows(rows: Sequence[WorstRow], caption: str = "The rows with the highest loss.") -> Element | None:
+    """The rows in the order given. Long texts are cut."""
+    items = []
+    for row in rows:
+        texts = [row.text] if isinstance(row.text, str) else row.text
+        details = [
+            tag("div", tag("dt", name), tag("dd", shortened(number(value), _MOST_TEXT), dir="auto"))
+            for name, value in row.details.items()
+        ]
+        quoted = [tag("p", shortened(text, _MOST_TEXT), class_="text", dir="auto") for text in texts]
+        items.append(tag("li", *quoted, tag("dl", *details, tag("div", tag("dd", row.where), class_="where"))))
+    return section("Worst rows", caption, tag("ol", *items, class_="rows")) if items else None
