@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import parquet
 
-from batchloom.cli.decoding import read_text
-from batchloom.cli.delimited import read_delimited
-from batchloom.cli.table import Table
+from batchloom.cli.data.decoding import read_text
+from batchloom.cli.data.delimited import read_delimited
+from batchloom.cli.data.options import Dialect
+from batchloom.cli.data.table import Block, Table, file_block
 from batchloom.core.errors import BatchError
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -21,16 +22,15 @@ _JSON_LINES = (".jsonl", ".ndjson")
 _PARQUET = (".parquet", ".pq")
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """What the user said about the file. `None` is found from the file itself."""
+def open_table(names: Sequence[str], dialect: Dialect) -> Table:
+    parts = [_read(Path(name), dialect) for name in names]
+    columns, start = list(dict.fromkeys(name for part in parts for name in part.columns)), 0
+    for part in parts:
+        part.start, part.columns, start = start, columns, start + len(part)
+    return Table(", ".join(map(str, names)), columns, parts)
 
-    encoding: str | None = None
-    delimiter: str | None = None
-    quotes: bool | None = None
 
-
-def read_table(path: Path, dialect: Dialect) -> Table:
+def _read(path: Path, dialect: Dialect) -> Block:
     suffix = path.suffix.lower()
     if not path.is_file():
         raise BatchError(f"{path} is {'a folder, not a file' if path.is_dir() else 'not there'}. Check the path.")
@@ -57,14 +57,15 @@ def read_table(path: Path, dialect: Dialect) -> Table:
     return table
 
 
-def _read_parquet(path: Path) -> Table:
+def _read_parquet(path: Path) -> Block:
     try:
-        return Table(path, parquet.read_table(path).to_pydict())
+        rows = parquet.read_table(path)
+        return Block(0, rows.column_names, str(path), "row", range(1, len(rows) + 1), {}, rows)
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise BatchError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def _read_json_lines(path: Path, text: str) -> Table:
+def _read_json_lines(path: Path, text: str) -> Block:
     rows: list[dict[str, Any]] = []
     lines = []
     # Not `splitlines`, which also splits at separators that JSON allows inside a string.
@@ -81,4 +82,4 @@ def _read_json_lines(path: Path, text: str) -> Table:
         rows.append(row)
         lines.append(number)
     names = dict.fromkeys(name for row in rows for name in row)
-    return Table(path, {name: [row.get(name) for row in rows] for name in names}, lines)
+    return file_block(path, {name: [row.get(name) for row in rows] for name in names}, lines)

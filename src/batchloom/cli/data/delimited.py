@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from batchloom.cli.table import Table
+from batchloom.cli.data.table import Block, file_block
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
 
@@ -18,7 +18,7 @@ MAX_CELL_CHARACTERS = 2**24
 Records = list[tuple[int, list[str]]]
 
 
-def read_delimited(path: Path, text: str, default: str, delimiter: str | None, quotes: bool | None) -> Table:
+def read_delimited(path: Path, text: str, default: str, delimiter: str | None, quotes: bool | None) -> Block:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     if hint := re.match(r"sep=(.)(?=\r|\n)", text):  # Excel's way to name the delimiter.
         delimiter, text = delimiter or hint[1], text[hint.end() :]
@@ -49,7 +49,7 @@ def read_delimited(path: Path, text: str, default: str, delimiter: str | None, q
                 f"{len(names)}. Fix the line, or set --delimiter or {'--no-quotes' if quotes else '--quotes'}."
             )
     columns = {name: [cells[place] for _, cells in body] for place, name in enumerate(names)}
-    return Table(path, columns, [line for line, _ in body])
+    return file_block(path, columns, [line for line, _ in body])
 
 
 def _reader(text: str, delimiter: str, quotes: bool, strict: bool = True) -> Any:

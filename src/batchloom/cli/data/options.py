@@ -1,0 +1,51 @@
+"""The flags that say how to read the data. `--help` imports this, so it imports nothing heavy."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, get_type_hints
+
+import typer
+
+
+def _flag(text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Reading the data", show_default=False, **options)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the user said about the data. `None` is found from the data itself."""
+
+    format: Annotated[str | None, _flag("csv, tsv, json, jsonl, parquet, arrow, text or conll.", metavar="NAME")] = None
+    encoding: Annotated[str | None, _flag("The text encoding, such as shift-jis.", metavar="NAME")] = None
+    delimiter: Annotated[str | None, _flag("The character between cells, or tab or space.", metavar="MARK")] = None
+    quotes: Annotated[bool | None, _flag("Whether quotes mark cells, or are plain text.")] = None
+    header_line: Annotated[int | None, _flag("The line that names the columns.", min=1, metavar="N")] = None
+    column_names: Annotated[str | None, _flag("Names for a file that has none, as in text,label.", metavar="A,B")] = (
+        None
+    )
+    decimal: Annotated[str | None, _flag("The decimal mark of numbers: point or comma.", metavar="MARK")] = None
+    json_key: Annotated[str | None, _flag("The key under which a JSON file has its rows.", metavar="KEY")] = None
+    split: Annotated[str | None, _flag("The split of a data set, such as test.", metavar="NAME")] = None
+    subset: Annotated[str | None, _flag("The configuration of a hub data set, such as sst2.", metavar="NAME")] = None
+
+
+def with_dialect(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command one flag for each field of `Dialect`, and hand it their values as its `dialect` argument."""
+    flags = get_type_hints(Dialect, include_extras=True)
+    hints = get_type_hints(command, include_extras=True)
+    own = [p.replace(annotation=hints[p.name]) for p in inspect.signature(command).parameters.values()]
+    parameters = [parameter for parameter in own if parameter.name != "dialect"] + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+        for name, hint in flags.items()
+    ]
+
+    @functools.wraps(command)
+    def with_flags(*args: Any, **kwargs: Any) -> None:
+        given = {name: kwargs.pop(name, None) for name in flags}
+        command(*args, **{"dialect": Dialect(**given), **kwargs})
+
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags
