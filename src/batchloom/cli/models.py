@@ -1,40 +1,127 @@
-"""Loading a Hugging Face model and its tokenizer."""
+"""A Hugging Face model's config, tokenizer and weights, each loaded when it is first needed."""
 
 from __future__ import annotations
 
+import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from batchloom.cli.exits import ModelError
 
+_NO_LIMIT = 10**9
+
+
+class Checkpoint:
+    """A hub name or a folder. The code that a repository brings along runs only with `trust_remote_code`."""
+
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        self.name, self._trust = name, trust_remote_code
+        self._source = str(Path(name).expanduser()) if name.startswith("~/") else name
+        if Path(self._source).is_file():
+            raise ModelError(f"{name} is a file, but the model is a hub name or a folder. It comes before the data.")
+        if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not Path(self._source).is_dir():
+            raise ModelError(f"the model folder {name} is not there. Give a folder or a hub name.")
+
+    @contextmanager
+    def _loading(self, part: str) -> Iterator[Any]:
+        import huggingface_hub
+        import transformers
+
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        huggingface_hub.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        try:
+            yield transformers
+        except Exception as error:  # Each layer below has its own errors for a bad name, a cut file or no network.
+            if "trust_remote_code" in str(error) and not self._trust:
+                raise ModelError(
+                    f"{self.name} needs Python code of its own, which would run with your rights. "
+                    "If you have read and trust it, pass --trust-remote-code."
+                ) from error
+            cause = str(error).strip().partition("\n")[0][:400]
+            raise ModelError(f"cannot load the {part} of {self.name}: {cause}") from error
+
+    @cached_property
+    def config(self) -> Any:
+        with self._loading("config") as transformers:
+            return transformers.AutoConfig.from_pretrained(self._source, trust_remote_code=self._trust)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.load_tokenizer()
+
+    def load_tokenizer(self, **options: Any) -> Any:
+        with self._loading("tokenizer") as transformers:
+            found = transformers.AutoTokenizer.from_pretrained(self._source, trust_remote_code=self._trust, **options)
+        if len(found) <= len(found.all_special_ids):
+            raise ModelError(f"{self.name} has no tokenizer files. Save them there with tokenizer.save_pretrained().")
+        return found
+
+    @cached_property
+    def context(self) -> int | None:
+        """The most tokens that the model and its tokenizer take, found without reading the weights."""
+        import torch
+
+        from batchloom.core.model import context_length
+
+        try:
+            with self._loading("config") as transformers, torch.device("meta"):
+                shell = transformers.AutoModel.from_config(self.config, trust_remote_code=self._trust)
+        except ModelError:  # A repository's own code need not have a bare model, and the config still has a limit.
+            shell = self
+        return token_limit(context_length(shell), self.tokenizer.model_max_length)
+
+    def load_model(self, head: str, dtype: str, unused: tuple[str, ...] = ()) -> Any:
+        """`AutoModel` plus `head`. Weights may be absent only if their names hold one of the words in `unused`."""
+        import torch
+
+        config = self.config
+        with self._loading("weights") as transformers:
+            # Loaded in its precision, not cast to it, which would also round the rotary frequencies.
+            is_new = tuple(map(int, transformers.__version__.split(".")[:2])) >= (4, 56)
+            model, loading = getattr(transformers, f"AutoModel{head}").from_pretrained(
+                self._source,
+                config=config,
+                output_loading_info=True,
+                trust_remote_code=self._trust,
+                **{"dtype" if is_new else "torch_dtype": getattr(torch, dtype)},
+            )
+        if missing := sorted(key for key in loading["missing_keys"] if not any(word in key for word in unused)):
+            raise ModelError(
+                f"{self.name} lacks the weights {missing[:4]}, so its answers would be random. "
+                "Use a model that was trained for the task, or choose another with --task."
+            )
+        return model
+
+    def file(self, name: str) -> Path | None:
+        """One of the repository's files, if it has it."""
+        if Path(self._source).is_dir():
+            return path if (path := Path(self._source, name)).is_file() else None
+        import huggingface_hub
+        from huggingface_hub.errors import EntryNotFoundError
+
+        with self._loading(f"file {name}"):
+            try:
+                return Path(huggingface_hub.hf_hub_download(self._source, name))
+            except EntryNotFoundError:
+                return None
+
+    def read_json(self, name: str) -> Any:
+        path = self.file(name)
+        with self._loading(f"file {name}"):
+            return None if path is None else json.loads(path.read_bytes())
+
+
+def token_limit(*limits: int | None) -> int | None:
+    """The least of them. A tokenizer without a limit gives a huge number."""
+    return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+
 
 def load_classifier(name: str) -> tuple[Any, Any]:
-    """A sequence classifier and its tokenizer, from a hub name or a folder. No remote code is run."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not Path(name).is_dir():
-        raise ModelError(f"the model folder {name} is not there. Give a folder or a hub name.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kinds = config.architectures or ["ForSequenceClassification"]
-        if not any(kind.endswith("ForSequenceClassification") for kind in kinds):
-            raise ModelError(f"{name} is a {kinds[0]}, not a sequence classifier. Use a model fine-tuned to classify.")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, output_loading_info=True, trust_remote_code=False
-        )
-    except ModelError:
-        raise
-    except Exception as error:  # Each layer below has its own errors for a bad name, a cut file or no network.
-        raise ModelError(f"cannot load the model {name}: {error}") from error
-    if loading["missing_keys"]:
-        raise ModelError(
-            f"{name} lacks the weights {sorted(loading['missing_keys'])[:4]}, so its answers would be random."
-        )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ModelError(f"{name} has no tokenizer files. Save them there with tokenizer.save_pretrained().")
-    return model, tokenizer
+    checkpoint = Checkpoint(name)
+    return checkpoint.load_model("ForSequenceClassification", "float32"), checkpoint.tokenizer

@@ -10,7 +10,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WARNING = "warning: "
+_warnings: list[str] = []
 
 
 def printable(text: object) -> str:
@@ -23,27 +25,40 @@ def is_first_rank() -> bool:
 
 
 def note(message: object, *, every_rank: bool = False) -> None:
+    text = printable(message)
+    if text.startswith(_WARNING):
+        _warnings.append(text.removeprefix(_WARNING))
     if every_rank or is_first_rank():
-        print(printable(message), file=sys.stderr)
+        from tqdm import tqdm
+
+        tqdm.write(text, file=sys.stderr)  # Above a progress bar, not through it.
+
+
+def warnings_so_far() -> list[str]:
+    return list(_warnings)
+
+
+def forget_warnings() -> None:
+    _warnings.clear()
 
 
 def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     if not is_first_rank():
         return
     if as_json:
-        # JSON has no NaN. The warning that names the row is on standard error.
+        # JSON has no NaN. The warning that gives the cause is on standard error.
         metrics = {name: value if math.isfinite(value) else None for name, value in report["metrics"].items()}
         print(json.dumps({**report, "metrics": metrics}))
         return
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(show_header=False, box=None, pad_edge=False)
-    table.add_column()
-    table.add_column(justify="right")
-    table.add_row("rows", f"{report['rows']:,}")
-    for name, value in report["metrics"].items():
-        table.add_row(name, f"{value:.4f}", style="bold")
-    table.add_row("rows a second", f"{report['rows_per_second']:,.0f}")
-    table.add_row("padding", f"{report['padding']:.1%}")
-    Console().print(table)
+    lines = {"rows": f"{report['rows']:,}"}
+    lines |= {
+        name.replace("_", " "): f"{report[name]:,}" for name in ("skipped_rows", "truncated_rows") if report.get(name)
+    }
+    lines |= {name: f"{value:.4f}" for name, value in report["metrics"].items()}
+    lines |= {"rows a second": f"{report['rows_per_second']:,.{int(report['rows_per_second'] < 10)}f}"}
+    lines |= {"padding": f"{report['padding']:.1%}"}
+    width = max(map(len, lines)) + max(map(len, lines.values())) + 2
+    styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    for name, value in lines.items():
+        line = name + value.rjust(width - len(name))
+        print(f"\x1b[1m{line}\x1b[0m" if styled and name in report["metrics"] else line)

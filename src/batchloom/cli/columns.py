@@ -1,0 +1,74 @@
+"""Which of a table's columns hold the texts, the labels and the ids, and reading texts from them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from batchloom.core.errors import BatchError
+
+if TYPE_CHECKING:
+    from batchloom.cli.data.table import Block, Table
+
+LABELS = ("label", "labels", "target", "class", "sentiment", "category", "gold_label")
+SCORES = ("score", "similarity", "similarity_score", "rating")
+TEXTS = ("text", "sentence", "text_a", "review", "content", "tweet", "comment", "document")
+WORDS = ("tokens", "words")
+TAGS = ("tags", "ner_tags", "labels", "label", "ner")
+_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("question", "sentence"),
+    ("query", "passage"),
+)
+_ID = re.compile(r"(?i:(.*[\s_.-])?(id|idx|uid|uuid|guid)|index|key)|.*[a-z]I[Dd]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def choose_label(table: Table, given: str | None, required: bool = False, usual: Sequence[str] = LABELS) -> str | None:
+    """The column that the user named, or else the one with a usual name."""
+    if given is not None:
+        return table.named(given, "--label")
+    if required or sum(map(table.has, usual)) == 1:
+        return table.usual(usual, "label", "--label")
+    return None
+
+
+def choose_texts(
+    table: Table, given: Sequence[str], label: str | None, usual: Sequence[str] = TEXTS, pairs: bool = True
+) -> list[str]:
+    """One column, or a pair: as the user named them, by their usual names, or else the only one that is left."""
+    if len(given) > 1 + pairs:
+        raise BatchError(f"--text names one column{', or two for a pair of texts' if pairs else ' for this task'}.")
+    names = given or next((pair for pair in _PAIRS if pairs and all(map(table.has, pair))), ())
+    if names:
+        texts = [table.named(name, "--text") for name in names]
+    else:
+        others = [name for name in table.columns if name != label and name not in id_columns(table)]
+        texts = [table.usual(usual, "text", "--text", otherwise=others)]
+    if label in texts:
+        raise BatchError(f"the column {label!r} cannot be both the text and the label. Set --text and --label.")
+    return texts
+
+
+def id_columns(table: Table) -> list[str]:
+    return [name for name in table.columns if _ID.fullmatch(name)]
+
+
+def text_problem(value: Any) -> str | None:
+    """What a cell holds in place of a text that a tokenizer can take."""
+    if isinstance(value, str) and not _SURROGATE.search(value):
+        return None
+    return "nothing" if value is None else repr(value)[:40]
+
+
+def texts_of(block: Block, name: str) -> list[str]:
+    texts = block.column(name)
+    for position, text in enumerate(texts):
+        if found := text_problem(text):
+            raise BatchError(f"{block.where(position)}: expected text in {name!r}, but found {found}. Fix the row.")
+    return texts
