@@ -18,6 +18,7 @@ _pools = {}
 
 def _serve(rank, size, rendezvous, pipe):
     torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they would under a launcher.
     warnings.simplefilter("error", bl.BatchWarning)
     timeout = datetime.timedelta(seconds=2 * TIME_LIMIT)
     dist.init_process_group("gloo", f"file://{rendezvous}/group", timeout, size, rank)
