@@ -1,85 +1,94 @@
-"""Reading a data file, whatever its format."""
+"""From the names on the command line to a table."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Sequence
+import glob
+import importlib
+import os
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-import pyarrow as pa
-from pyarrow import parquet
-
-from batchloom.cli.data.decoding import read_text
-from batchloom.cli.data.delimited import read_delimited
+from batchloom.cli.data import data_sets
+from batchloom.cli.data.detection import find_format
+from batchloom.cli.data.files import CHUNK_BYTES, DataFile
+from batchloom.cli.data.formats import FORMATS
 from batchloom.cli.data.options import Dialect
-from batchloom.cli.data.table import Block, Table, file_block
-from batchloom.core.errors import BatchError
-
-_DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-_JSON_LINES = (".jsonl", ".ndjson")
-_PARQUET = (".parquet", ".pq")
+from batchloom.cli.data.part import Part
+from batchloom.cli.data.table import Table
+from batchloom.cli.terminal import note
+from batchloom.core.errors import BatchError, count
 
 
 def open_table(names: Sequence[str], dialect: Dialect) -> Table:
-    parts = [_read(Path(name), dialect) for name in names]
-    columns, start = list(dict.fromkeys(name for part in parts for name in part.columns)), 0
+    """The rows of these files, saved data sets or hub data sets, one after another. `-` is standard input."""
+    dialect, names = dialect.checked(), [match for name in names for match in _matches(os.fspath(name))]
+    if not names or names.count("-") > 1:
+        raise BatchError("name at least one data file, and standard input (-) at most once.")
+    if (dialect.split or dialect.subset) and all(name == "-" or os.path.isfile(name) for name in names):  # noqa: PTH113
+        raise BatchError(f"--split and --subset choose within a data set, but {names[0]} is one file. Leave them out.")
+    parts = [part for name in names for part in _parts(name, dialect)]
+    first = "standard input" if names[0] == "-" else names[0]
+    title = first if len(names) == 1 else f"{first} and {count(len(names) - 1, 'more file')}"
+    filled = [part for part in parts if part.rows and part.columns]
+    if not filled:
+        raise BatchError(f"{title} {'has' if len(names) == 1 else 'have'} no rows.")
     for part in parts:
-        part.start, part.columns, start = start, columns, start + len(part)
-    return Table(", ".join(map(str, names)), columns, parts)
+        if not (part.rows and part.columns):
+            note(f"warning: {part.name} has no rows.")
+    return Table(title, filled, dialect.decimal)
 
 
-def _read(path: Path, dialect: Dialect) -> Block:
-    suffix = path.suffix.lower()
-    if not path.is_file():
-        raise BatchError(f"{path} is {'a folder, not a file' if path.is_dir() else 'not there'}. Check the path.")
-    delimiter = "\t" if dialect.delimiter in ("\\t", "tab") else dialect.delimiter
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise BatchError(f"--delimiter takes one character, or the word tab, but got {delimiter!r}.")
+def _matches(name: str) -> list[str]:
+    """A pattern's files, for the shells that leave patterns as they are."""
+    is_pattern = any(mark in name for mark in "*?") and not os.path.lexists(name)
+    return (sorted(glob.glob(name)) if is_pattern else []) or [name]  # noqa: PTH207
+
+
+def _parts(name: str, dialect: Dialect) -> Iterator[Part]:
+    if name == "-":
+        if sys.stdin is None or sys.stdin.isatty():
+            raise BatchError("- reads standard input, but nothing is piped in. Pipe the data in, or name a file.")
+        yield _read(_spool("standard input", sys.stdin.buffer), dialect)
+        return
+    path = Path(name)
     try:
-        if suffix in _PARQUET:
-            table = _read_parquet(path)
-        elif suffix in _JSON_LINES:
-            table = _read_json_lines(path, read_text(path, dialect.encoding))
-        elif suffix in _DELIMITERS or delimiter is not None:
-            text = read_text(path, dialect.encoding)
-            table = read_delimited(path, text, _DELIMITERS.get(suffix, ","), delimiter, dialect.quotes)
-        else:
-            raise BatchError(
-                f"{path}: cannot tell the format from the ending {suffix!r}. "
-                "Use .csv, .tsv, .jsonl or .parquet, or pass --delimiter."
-            )
-    except OSError as error:
-        raise BatchError(f"{path} cannot be read: {error.strerror or error}.") from None
-    if not len(table):
-        raise BatchError(f"{path} has no rows.")
-    return table
+        mode = path.stat().st_mode if name else 0
+        if stat.S_ISFIFO(mode):
+            with path.open("rb") as stream:
+                file = _spool(name, stream)
+    except (FileNotFoundError, NotADirectoryError):
+        if not data_sets.is_hub_name(name):
+            raise BatchError(f"{name} is not there. Check the path, or write a hub data set as OWNER/NAME.") from None
+        mode = None
+    except (OSError, ValueError) as error:
+        raise BatchError(f"{name} cannot be read: {getattr(error, 'strerror', error)}. Check the path.") from None
+    if mode is None:
+        yield data_sets.from_hub(name, dialect)
+    elif stat.S_ISDIR(mode):
+        yield from (_read(DataFile(str(file), file), dialect) for file in data_sets.saved_files(path, dialect))
+    elif stat.S_ISREG(mode) or stat.S_ISFIFO(mode):
+        yield _read(DataFile(name, path) if stat.S_ISREG(mode) else file, dialect)
+    else:
+        raise BatchError(f"{name!r} is not a file, a pipe or a folder. Check the path.")
 
 
-def _read_parquet(path: Path) -> Block:
-    try:
-        rows = parquet.read_table(path)
-        return Block(0, rows.column_names, str(path), "row", range(1, len(rows) + 1), {}, rows)
-    except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise BatchError(f"{path} is not a whole Parquet file: {error}") from None
+def _spool(name: str, stream: BinaryIO) -> DataFile:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise BatchError(f"{name} is a pipe, of which each process would get only a piece. Save the data to a file.")
+    return DataFile.spooled(name, iter(lambda: stream.read(CHUNK_BYTES), b""))
 
 
-def _read_json_lines(path: Path, text: str) -> Block:
-    rows: list[dict[str, Any]] = []
-    lines = []
-    # Not `splitlines`, which also splits at separators that JSON allows inside a string.
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, at character {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise BatchError(f"{path}, line {number}: not valid JSON ({cause}). Put one object on each line.") from None
-        if not isinstance(row, dict):
-            raise BatchError(f"{path}, line {number}: expected an object, but found a {type(row).__name__}.")
-        rows.append(row)
-        lines.append(number)
-    names = dict.fromkeys(name for row in rows for name in row)
-    return file_block(path, {name: [row.get(name) for row in rows] for name in names}, lines)
+def _read(file: DataFile, dialect: Dialect) -> Part:
+    if not file.head:
+        return Part(file.name, [], 0, lambda _: iter(()))
+    if file.is_gzip:
+        for _ in file.chunks():  # Unpacking is far quicker than parsing, so a bomb or a cut end is refused at once.
+            pass
+    format_ = find_format(file, dialect)
+    reader = importlib.import_module(f"{__package__}.{FORMATS[format_].module}")
+    part: Part = reader.read(file, replace(dialect, format=format_))
+    return part

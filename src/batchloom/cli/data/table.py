@@ -2,65 +2,81 @@
 
 from __future__ import annotations
 
-import re
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
+from batchloom.cli.data import limits, numbers
+from batchloom.cli.data.block import Block
+from batchloom.cli.data.names import plain
+from batchloom.cli.data.part import Part
+from batchloom.cli.terminal import note
+from batchloom.core.errors import BatchError, count
 
-from batchloom.core.errors import BatchError
-
-BLOCK_ROWS = 4096
-
-
-@dataclass
-class Block:
-    """Consecutive rows of one file. `start` is the index of the first among all the table's rows."""
-
-    start: int
-    columns: list[str]
-    file: str
-    unit: str
-    places: Sequence[int]
-    values: dict[str, list[Any]]
-    arrow: pa.Table | None = None
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def column(self, name: str) -> list[Any]:
-        if self.arrow is not None and name in self.arrow.column_names:
-            return list(self.arrow[name].to_pylist())
-        return self.values.get(name, [None] * len(self))
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [dict(zip(self.columns, row, strict=True)) for row in zip(*map(self.column, self.columns), strict=True)]
-
-    def where(self, position: int) -> str:
-        return f"{self.file}, {self.unit} {self.places[position]}"
+__all__ = ["Block", "Table"]
 
 
-@dataclass
 class Table:
-    name: str
-    columns: list[str]
-    parts: list[Block]
+    """Rows that stay in their files, and are read a block at a time, as often as they are wanted."""
+
+    def __init__(self, name: str, parts: Sequence[Part], decimal: str | None = None) -> None:
+        self.name, self._parts, self._decimal = name, parts, decimal
+        self.columns, self._renames = _join_columns(parts)
+        limits.check_columns(len(self.columns), name)
+        self._last: Block | None = None
 
     def __len__(self) -> int:
-        return sum(map(len, self.parts))
+        return sum(part.rows for part in self._parts)
 
     def blocks(self) -> Iterator[Block]:
-        return iter(self.parts)
+        start = 0
+        for part, renames in zip(self._parts, self._renames, strict=True):
+            for block in self._blocks_of(part, start):
+                yield block.renamed(renames) if renames else block
+            start += part.rows
 
     def where(self, row: int) -> str:
-        return next(block.where(row - block.start) for block in self.blocks() if row < block.start + len(block))
+        """The file and line of the row with this index. It may read the file again, so prefer `Block.where`."""
+        start = 0
+        for part in self._parts:
+            if start <= row < start + part.rows:
+                if not part.has_lines:
+                    return f"{part.name}, row {row - start + 1}"
+                if self._last is None or not 0 <= row - self._last.start < len(self._last):
+                    self._last = next(b for b in self._blocks_of(part, start) if row < b.start + len(b))
+                return self._last.where(row - self._last.start)
+            start += part.rows
+        raise IndexError(f"there is no row {row} in a table of {len(self)} rows")
 
     def number(self, value: Any) -> float | None:
-        try:
-            return float(value.replace(",", ".") if isinstance(value, str) else value)
-        except (TypeError, ValueError):
-            return None
+        """A cell as a finite number, or `None` if it is not one."""
+        if isinstance(value, (int, float, Decimal)):
+            number = float(Decimal(value))  # A huge int becomes infinite this way, and does not raise.
+            return number if math.isfinite(number) else None
+        found = numbers.readings(value) if isinstance(value, str) else {}
+        if self._decimal is not None:
+            return found.get(self._decimal)
+        if len(set(found.values())) < 2:
+            return next(iter(found.values()), None)
+        if len(self._decimal_marks) != 1:
+            raise BatchError(
+                f"{self._where_is(value)}: {value!r} is {found['.']:g} with a decimal point and {found[',']:g} with a "
+                "decimal comma, and the other numbers do not show which is meant. Pass --decimal point or comma."
+            )
+        return found[next(iter(self._decimal_marks))]
+
+    def class_names(self, column: str) -> list[str] | None:
+        """The names that a data set gives to the ids in this column, if it gives any."""
+        given = [
+            {renames.get(name, name): names for name, names in part.class_names.items()}.get(column)
+            for part, renames in zip(self._parts, self._renames, strict=True)
+        ]
+        if any(names != given[0] for names in given):
+            raise BatchError(f"{self.name}: the files name the ids in {column!r} differently. Read them one at a time.")
+        return given[0]
 
     def named(self, name: str, flag: str) -> str:
         """The column with this name, exactly or else apart from capitals and spacing."""
@@ -81,13 +97,36 @@ class Table:
         return bool(self._like([name]))
 
     def _like(self, names: Sequence[str]) -> list[str]:
-        wanted = set(map(_plain, names))
-        return [column for column in self.columns if _plain(column) in wanted]
+        wanted = set(map(plain, names))
+        return [column for column in self.columns if plain(column) in wanted]
+
+    def _blocks_of(self, part: Part, start: int) -> Iterator[Block]:
+        for block in part.blocks(limits.block_rows(len(self.columns))):
+            block.start, block.columns = start, self.columns
+            start += len(block)
+            yield block
+
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        return set().union(*map(numbers.decimal_marks, self._parts))
+
+    def _where_is(self, value: str) -> str:
+        columns = ((block, block.column(name)) for block in self.blocks() for name in self.columns)
+        return next((block.where(cells.index(value)) for block, cells in columns if value in cells), self.name)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name).casefold()
-
-
-def file_block(file: object, values: dict[str, list[Any]], lines: list[int]) -> Block:
-    return Block(0, list(values), str(file), "line", lines, values)
+def _join_columns(parts: Sequence[Part]) -> tuple[list[str], list[dict[str, str]]]:
+    """All the files' columns, and for each file the names that it spells otherwise than an earlier one does."""
+    columns: dict[str, None] = {}
+    renames = []
+    for part in parts:
+        own, alike = set(part.columns), Counter(map(plain, part.columns))
+        earlier = {plain(name): name for name in columns if name not in own}
+        new = [name for name in part.columns if name not in columns and alike[plain(name)] == 1]
+        renames.append({name: earlier[plain(name)] for name in new if plain(name) in earlier})
+        columns.update(dict.fromkeys(renames[-1].get(name, name) for name in part.columns))
+    for part, renamed in zip(parts, renames, strict=True):
+        own = {*part.columns, *renamed.values()}
+        if lacking := [name for name in columns if name not in own]:
+            note(f"warning: {part.name} lacks {count(len(lacking), 'column')} that other files have: {lacking[:5]}.")
+    return list(columns), renames

@@ -1,0 +1,132 @@
+"""CoNLL columns: a token on each line, and a blank line after each sentence. A sentence is one row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from batchloom.cli.data import limits
+from batchloom.cli.data.cells import sample_lines, usual_width
+from batchloom.cli.data.decoding import Text
+from batchloom.cli.data.files import DataFile
+from batchloom.cli.data.names import usual_names
+from batchloom.cli.data.options import Dialect
+from batchloom.cli.data.part import Part, Record, Skipped, part_of_records
+from batchloom.cli.terminal import note
+from batchloom.core.errors import BatchError, count
+
+_TAG = re.compile(r"O|[BIESLU]-\S+|[BI]")
+_CONLL_U = ["ids", "tokens", "lemmas", "tags", "xpos", "feats", "heads", "deprels", "deps", "misc"]
+# A line's number, its length and its cells.
+Sentence = list[tuple[int, int, list[str]]]
+
+
+def read(file: DataFile, dialect: Dialect) -> Part:
+    text = Text(file, dialect.encoding)
+    lines = sample_lines(text)
+    delimiter = dialect.delimiter or _find_delimiter(lines)
+    sample = list(_sentences(text.name, lines, delimiter, Skipped()))
+    names = dialect.names or _name_columns(sample)
+    if not dialect.names and names not in (["tokens"], ["tokens", "tags"]):
+        note(f"{file.name}: taking the columns as {','.join(names)}. If that is wrong, pass --column-names.")
+
+    def rows(skipped: Skipped) -> Iterator[Record]:
+        for sentence in _sentences(text.name, text.lines(), delimiter, skipped):
+            for number, _, cells in sentence:
+                if len(cells) != len(names):
+                    raise BatchError(
+                        f"{text.where(number)}: {count(len(cells), 'column')}, but there should be {len(names)} "
+                        f"({','.join(names[:12])}). Fix the line, or set --delimiter, --column-names or --format."
+                    )
+            columns = map(list, zip(*(cells for _, _, cells in sentence), strict=True))
+            yield sentence[0][0], sum(size for _, size, _ in sentence), dict(zip(names, columns, strict=True))
+
+    return part_of_records(file.name, rows)
+
+
+def looks_like_conll(lines: Sequence[str]) -> bool:
+    """Whether the lines have a word and an entity tag each, in sentences."""
+    sentences = list(_sentences("", lines, _find_delimiter(lines), Skipped()))
+    rows = [cells for sentence in sentences for _, _, cells in sentence]
+    width, agreeing = usual_width(rows)
+    even = [cells for cells in rows if len(cells) == width]
+    return (
+        agreeing > 0.9 * len(rows)
+        and (len(sentences) > 1 or not usual_names(lines[0].split()))  # A table of words has a header and no gaps.
+        and not any(" " in cells[0] for cells in even)
+        and any(any("-" in cells[place] for cells in even) for place in _tag_columns(even))
+    )
+
+
+def _find_delimiter(lines: Sequence[str]) -> str:
+    words = [line.strip() for line in lines if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
+    return "\t" if 2 * sum("\t" in line for line in words) > len(words) else " "
+
+
+def _sentences(name: str, lines: Iterable[str], delimiter: str, skipped: Skipped) -> Iterator[Sentence]:
+    sentence: Sentence = []
+    size, is_first = 0, True
+    for number, line in enumerate(lines, 1):
+        # Not `split()`: a no-break space can be a token.
+        bare = line.strip(" \t\r\n")
+        cells = re.split("[ \t]+", bare) if delimiter == " " else [cell.strip(" ") for cell in bare.split(delimiter)]
+        if line.isspace() or cells[0].startswith("-DOCSTART-"):
+            if not line.isspace():
+                skipped.add("-DOCSTART- line", number)
+            if sentence:
+                yield sentence
+            sentence, size = [], 0
+        elif not sentence and _is_comment(bare, cells, delimiter):
+            skipped.add("comment line", number)
+        elif is_first and len(cells) > 1 and usual_names([cells[0], cells[-1]]) == 2:
+            skipped.add("header line", number)
+            is_first = False
+        elif len(cells) == len(_CONLL_U) and re.fullmatch(r"\d+[-.]\d+", cells[0]):
+            skipped.add("multiword or empty-node line", number)
+        else:
+            sentence.append((number, len(line), cells))
+            size, is_first = size + len(line), False
+            if len(sentence) > limits.SENTENCE_TOKENS or size > limits.ROW_CHARACTERS:
+                raise BatchError(
+                    f"{name}, line {sentence[0][0]}: a sentence has more than {limits.SENTENCE_TOKENS:,} tokens or "
+                    f"{limits.ROW_CHARACTERS:,} characters, which is the limit. Put a blank line after each sentence."
+                )
+    if sentence:
+        yield sentence
+
+
+def _is_comment(line: str, cells: list[str], delimiter: str) -> bool:
+    """`#` and `#hashtag` are tokens too, but a token has a tag."""
+    if not line.startswith("#"):
+        return False
+    if re.match(r"# ?[\w.]+ = |# id |#(begin|end) document", line):
+        return True
+    if delimiter != " ":
+        return cells[0].startswith("# ") or cells == ["#"]
+    has_tag = len(cells) > 1 and (_TAG.fullmatch(cells[-1]) or re.fullmatch("[A-Z#$]+", cells[-1]))
+    return cells[0] == "#" and not has_tag
+
+
+def _tag_columns(rows: Sequence[list[str]]) -> list[int]:
+    columns = zip(*rows, strict=True)
+    return [
+        place for place, cells in enumerate(columns) if sum(map(bool, map(_TAG.fullmatch, cells))) > 0.9 * len(rows)
+    ]
+
+
+def _name_columns(sample: Sequence[Sentence]) -> list[str]:
+    rows = [cells for sentence in sample for _, _, cells in sentence]
+    width, agreeing = usual_width(rows[::-1])
+    if 2 * agreeing < len(rows) or not rows:
+        return ["tokens"]
+    firsts = [[cells[0] for _, _, cells in sentence] for sentence in sample]
+    numbered = width > 2 and any(
+        all(ids == [str(id_) for id_ in range(first, first + len(ids))] for ids in firsts) for first in (0, 1)
+    )
+    if numbered and width == len(_CONLL_U):
+        return _CONLL_U
+    tagged = _tag_columns([cells for cells in rows if len(cells) == width]) or [width - 1]
+    # CoNLL-2003 has chunks before entities. Files that number their tokens have outer entities before nested ones.
+    tags = tagged[0] if numbered else tagged[-1]
+    tokens = next(place for place in range(numbered, width) if place != tags)
+    return [{tokens: "tokens", tags: "tags"}.get(place, f"column {place + 1}") for place in range(width)]

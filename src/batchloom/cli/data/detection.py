@@ -1,0 +1,87 @@
+"""Which format a file has: by the flag, its first bytes, its ending or, where that says too little, its first lines."""
+
+from __future__ import annotations
+
+import re
+from pathlib import PurePath
+
+from batchloom.cli.data.cells import DELIMITERS, sample_lines, sample_records, usual_width
+from batchloom.cli.data.conll import looks_like_conll
+from batchloom.cli.data.decoding import Text
+from batchloom.cli.data.files import DataFile
+from batchloom.cli.data.formats import FORMATS
+from batchloom.cli.data.names import is_name, usual_names
+from batchloom.cli.data.options import Dialect
+from batchloom.cli.terminal import note
+from batchloom.core.errors import BatchError
+
+_NOT_READ = {
+    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV",
+    rb"BZh\d1AY&SY|\xfd7zXZ\x00|\x28\xb5\x2f\xfd": "packed with bzip2, xz or zstd. Unpack it, or pipe it in and pass -",
+    rb"\x1f\x8b\x08": "gzipped twice. Unpack it once",
+    rb"(?s:.{257})ustar[\x00 ][0 ]": "a tar archive. Unpack it",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with: git lfs pull",
+}
+
+
+def find_format(file: DataFile, dialect: Dialect) -> str:
+    for first_bytes, what in _NOT_READ.items():
+        if re.match(first_bytes, file.head):
+            raise BatchError(f"{file.name} is {what}.")
+    if dialect.format is not None:
+        return dialect.format
+    if known := [name for name, format_ in FORMATS.items() if file.head.startswith(format_.first_bytes)]:
+        return known[0]
+    ending = PurePath(re.sub(r"\.gz(ip)?$", "", file.name.lower())).suffix
+    named = next((name for name, format_ in FORMATS.items() if ending in format_.endings), None)
+    if named not in (None, "text", "tsv"):  # Those two endings are also given to tables and to CoNLL files.
+        return named
+    if dialect.delimiter or dialect.header_line or dialect.quotes is not None:
+        return "tsv" if named == "tsv" else "csv"
+    text = Text(file, dialect.encoding)
+    found = _by_content(text, named, dialect)
+    if found != named:
+        note(f"{file.name}: reading it as {found}. If that is wrong, pass --format.")
+    return found
+
+
+def _by_content(text: Text, named: str | None, dialect: Dialect) -> str:
+    try:
+        lines = sample_lines(text)
+    except BatchError:
+        if named is None and next(text.chunks()).lstrip().startswith(("[", "{")):
+            return "json"  # A whole document on one line may be longer than any row.
+        raise
+    start = "".join(lines[:100]).lstrip()
+    if named != "tsv" and re.match(
+        r'(\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:' if named else r'\[\s*[\[{"\]]|\{\s*["}]', start
+    ):
+        return (
+            "jsonl"
+            if start[0] == "{" and start.partition("\n")[0].rstrip().endswith("}") and start.count("\n") > 1
+            else "json"
+        )
+    if looks_like_conll(lines):
+        return "conll"
+    if named == "tsv":
+        return named
+    could_be_table = False
+    for delimiter in DELIMITERS:
+        records = [cells for _, cells in sample_records(lines, delimiter)]
+        width, agreeing = usual_width(records)
+        table = [cells for cells in records if len(cells) == width]
+        headers = [*table[:5], *records[:1]] if 2 * agreeing >= len(records) else records[:1]
+        is_even = agreeing == len(records) > 1
+        # Prose has a space after its commas, where a header seldom does.
+        if any(len(cells) > 1 and usual_names(cells) and all(is_name(c) for c in cells if c) for cells in headers) or (
+            is_even and (dialect.names or all(is_name(cell) and cell[0] != " " for cell in table[0]))
+        ):
+            return "tsv" if delimiter == "\t" else "csv"
+        could_be_table = could_be_table or is_even
+    if named is None and could_be_table:
+        raise BatchError(
+            f"{text.where(1)}: cannot tell the format: these could be lines of text, or a table with no header. "
+            "Pass --format text, or --column-names."
+        )
+    return "csv" if named is None and usual_names([start.partition("\n")[0]]) else "text"
