@@ -1,30 +1,42 @@
 """The commands. Heavy imports wait until a command runs, so that help and usage errors come at once."""
 
-from enum import Enum
+import shlex
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from batchloom.cli import check, outputs
+from batchloom.cli.data.options import Dialect, with_dialect
 from batchloom.cli.exits import plain_errors
-from batchloom.cli.terminal import note, print_report
+from batchloom.cli.flags import with_flags
+from batchloom.cli.options import Options
+from batchloom.cli.terminal import note, print_json
 
 DEMO_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"batchloom {command}" for command in commands)])
+
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+    epilog=_examples(
+        "demo", "evaluate MODEL reviews.csv", "predict MODEL new.csv --out runs/a", "export runs/a predictions.csv"
+    ),
+)
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub name, or a folder.")]
+Data = Annotated[
+    list[str], typer.Argument(metavar="DATA", help="Files, a data set's folder or hub name, or - for standard input.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the table.")]
-
-
-class Task(str, Enum):
-    classify = "classify"
-
-
-class Precision(str, Enum):
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
+_OUT = typer.Option(metavar="DIR", help="A folder for each row's results. Running again resumes.")
 
 
 def _print_version(asked: bool) -> None:
@@ -40,56 +52,96 @@ def batchloom(
     """Evaluate PyTorch models exactly and fast: batching never changes a result."""
 
 
-@app.command(epilog=f"Example: batchloom evaluate {DEMO_MODEL} reviews.csv --text review --label stars")
+@app.command(
+    epilog=_examples(
+        "evaluate MODEL reviews.csv --text review --label stars --report run.html",
+        "evaluate dslim/bert-base-NER dev.conll --label-map person=PER",
+        "evaluate distilbert/distilgpt2 book.txt --json",
+        "evaluate google/flan-t5-small qa.jsonl --prompt 'Answer: {question}'",
+    )
+)
+@with_dialect
+@with_flags("options", Options)
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")],
-    data: Annotated[Path, typer.Argument(help="A .csv, .tsv, .jsonl or .parquet file.")],
-    task: Annotated[Task, typer.Option(help="What the model does.")] = Task.classify,
-    text: Annotated[list[str] | None, typer.Option(help="The text column. Give it twice for a pair.")] = None,
-    label: Annotated[str | None, typer.Option(help="The label column: class ids or the model's names.")] = None,
-    keep: Annotated[list[str] | None, typer.Option(help="An output to keep in --out, such as logits.")] = None,
-    out: Annotated[Path | None, typer.Option(help="A folder for the results. Running again resumes.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start over in --out.")] = False,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens in a batch.")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="The most rows in a batch.")] = None,
-    max_length: Annotated[int | None, typer.Option(min=1, help="Cut texts to this many tokens.")] = None,
-    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="The precision to run in.")] = Precision.float32,
-    encoding: Annotated[str | None, typer.Option(help="The file's encoding, if it is not found rightly.")] = None,
-    delimiter: Annotated[str | None, typer.Option(help="The character between cells, or the word tab.")] = None,
-    quotes: Annotated[bool | None, typer.Option(help="Whether quotes mark cells, or are plain text.")] = None,
+    model: Model,
+    data: Data,
+    options: Options,
+    dialect: Dialect,
+    out: Annotated[Path | None, _OUT] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Report a classifier's accuracy, F1 and loss on a labelled file."""
-    if keep and out is None:
+    """Score a model on your data."""
+    if options.keep and out is None:
         raise typer.BadParameter("kept outputs need a folder. Add --out.", param_hint="--keep")
+    _run(model, data, options, dialect, True, out, report, as_json)
+
+
+@app.command(
+    epilog=_examples(
+        "predict MODEL reviews.csv --out runs/a --keep date",
+        "predict sentence-transformers/all-MiniLM-L6-v2 texts.txt --out vectors",
+        "predict distilbert/distilgpt2 prompts.jsonl --task generate --out answers",
+    )
+)
+@with_dialect
+@with_flags("options", Options)
+def predict(
+    model: Model, data: Data, options: Options, dialect: Dialect, out: Annotated[Path, _OUT], as_json: Json = False
+) -> None:
+    """Store a model's answer for each row in a folder, which export turns into a file."""
+    _run(model, data, options, dialect, False, out, None, as_json)
     with plain_errors():
-        from batchloom.cli.files import Dialect, read_table
-
-        table = read_table(data, Dialect(encoding, delimiter, quotes))
-
-        import torch
-
-        from batchloom.cli.classify import choose_columns, classify
-        from batchloom.cli.launch import choose_device, process_group
-        from batchloom.cli.models import load_classifier
-
-        columns = choose_columns(table, text or [], label)
-        options = {"max_tokens": max_tokens, "batch_size": batch_size, "keep": keep, "out": out, "overwrite": overwrite}
-        place = choose_device(device)
-        loaded, tokenizer = load_classifier(model)
-        loaded.to(place, getattr(torch, dtype.value))
-        with process_group(place):
-            report = classify(loaded, tokenizer, table, columns, max_length, **options)
-        print_report({**report, "task": task.value, "model": model}, as_json)
+        note(f"next: batchloom export {shlex.quote(str(out))} predictions.jsonl (or .csv, .parquet)")
 
 
-@app.command()
+def _run(
+    model: str,
+    data: list[str],
+    options: Options,
+    dialect: Dialect,
+    scores: bool,
+    out: Path | None,
+    report: Path | None,
+    as_json: bool,
+) -> None:
+    with plain_errors(), outputs.saying_how_to_resume(out, options.overwrite):
+        from batchloom.cli.data.sources import open_table
+        from batchloom.cli.models import Checkpoint
+
+        outputs.require_writable(out, report)
+        checkpoint = Checkpoint(model, options.trust_remote_code)
+        table = open_table(data, dialect)
+
+        from batchloom.cli.job import run_job
+
+        run_job(checkpoint, table, options, scores, out, report, as_json)
+
+
+@app.command(epilog=_examples("export runs/a predictions.csv", "export vectors vectors.parquet"))
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What --out wrote.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file to write.")],
+    partial: Annotated[bool, typer.Option("--partial", help="Take the finished rows of an unfinished run.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it is there.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the rows, metrics and columns as JSON.")] = False,
+) -> None:
+    """Write a results folder as one table, in the order of the input."""
+    with plain_errors():
+        summary = outputs.export(folder, file, partial, overwrite)
+        if as_json:
+            print_json(summary)
+
+
+app.command(epilog=check.EXAMPLES)(check.check)
+
+
+@app.command(epilog=_examples("demo", "demo --json"))
 def demo(as_json: Json = False) -> None:
     """Evaluate a sentiment model on a small bundled file. The first run downloads the model (270 MB)."""
     note(f"Evaluating {DEMO_MODEL} on short reviews that a language model wrote and labelled (model-labelled).")
     with resources.as_file(resources.files("batchloom.cli") / "demo.csv") as path:
-        evaluate(DEMO_MODEL, path, as_json=as_json)
+        evaluate(DEMO_MODEL, [str(path)], as_json=as_json)
     note("Now with your own file: batchloom evaluate MODEL FILE")
 
 

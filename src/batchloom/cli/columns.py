@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from batchloom.core.errors import BatchError
@@ -26,6 +29,7 @@ _PAIRS = (
     ("query", "passage"),
 )
 _ID = re.compile(r"(?i:(.*[\s_.-])?(id|idx|uid|uuid|guid)|index|key)|.*[a-z]I[Dd]")
+_QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -72,3 +76,15 @@ def texts_of(block: Block, name: str) -> list[str]:
         if found := text_problem(text):
             raise BatchError(f"{block.where(position)}: expected text in {name!r}, but found {found}. Fix the row.")
     return texts
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """A cell's list, also where a CSV file holds it as JSON or as Python prints it."""
+    if isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]"):
+        # NumPy prints no commas, and Python would join such neighbouring strings into one.
+        source = _QUOTED.sub(lambda match: match[0] + "," * bool(match[1]), cell.strip())
+        for parse, text in ((json.loads, cell), (ast.literal_eval, source)):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return found if isinstance(found := parse(text), list) else None
+        return cell.strip()[1:-1].split() if re.fullmatch(r"[\d\s]+", cell.strip()[1:-1]) else None
+    return cell if isinstance(cell, list) else None

@@ -11,8 +11,8 @@ from typing import Any
 
 import typer
 
-from batchloom.cli.terminal import forget_warnings, note
-from batchloom.core.errors import BatchError
+from batchloom.cli.terminal import forget_warnings, note, printable
+from batchloom.core.errors import BatchError, BatchWarning
 
 # Wrong usage is 2, as typer has it. The last two are what a shell reports for the signals.
 BAD_DATA, BAD_MODEL, CANNOT_WRITE, INTERRUPTED, BROKEN_PIPE = 3, 4, 5, 130, 141
@@ -34,6 +34,7 @@ def plain_errors() -> Iterator[None]:
     forget_warnings()
     with warnings.catch_warnings():
         warnings.showwarning = show
+        warnings.simplefilter("always", BatchWarning)
         for kind in (FutureWarning, DeprecationWarning):  # They are for programmers.
             warnings.simplefilter("ignore", kind)
         try:
@@ -44,6 +45,9 @@ def plain_errors() -> Iterator[None]:
                 note(f"error: {error}", every_rank=True)  # It may be this machine's file that is missing.
             codes = {ModelError: BAD_MODEL, OutputError: CANNOT_WRITE}
             raise typer.Exit(codes.get(type(error), BAD_DATA)) from None
+        except typer.BadParameter as error:
+            error.message = printable(error.message)
+            raise
         except KeyboardInterrupt as error:
             with suppress(BrokenPipeError):
                 note(f"interrupted. {error}".strip())

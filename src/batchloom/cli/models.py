@@ -76,7 +76,7 @@ class Checkpoint:
             shell = self
         return token_limit(context_length(shell), self.tokenizer.model_max_length)
 
-    def load_model(self, head: str, dtype: str, unused: tuple[str, ...] = ()) -> Any:
+    def load_model(self, head: str, dtype: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
         """`AutoModel` plus `head`. Weights may be absent only if their names hold one of the words in `unused`."""
         import torch
 
@@ -90,6 +90,7 @@ class Checkpoint:
                 output_loading_info=True,
                 trust_remote_code=self._trust,
                 **{"dtype" if is_new else "torch_dtype": getattr(torch, dtype)},
+                **options,
             )
         if missing := sorted(key for key in loading["missing_keys"] if not any(word in key for word in unused)):
             raise ModelError(
@@ -120,8 +121,3 @@ class Checkpoint:
 def token_limit(*limits: int | None) -> int | None:
     """The least of them. A tokenizer without a limit gives a huge number."""
     return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
-
-
-def load_classifier(name: str) -> tuple[Any, Any]:
-    checkpoint = Checkpoint(name)
-    return checkpoint.load_model("ForSequenceClassification", "float32"), checkpoint.tokenizer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
 import sys
@@ -42,13 +41,16 @@ def forget_warnings() -> None:
     _warnings.clear()
 
 
+def print_json(report: Mapping[str, Any]) -> None:
+    """JSON has no NaN or infinity, so they become null. The warning that gives the cause is on standard error."""
+    print(json.dumps(json.loads(json.dumps(report, default=str), parse_constant=lambda _: None)))
+
+
 def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     if not is_first_rank():
         return
     if as_json:
-        # JSON has no NaN. The warning that gives the cause is on standard error.
-        metrics = {name: value if math.isfinite(value) else None for name, value in report["metrics"].items()}
-        print(json.dumps({**report, "metrics": metrics}))
+        print_json(report)
         return
     lines = {"rows": f"{report['rows']:,}"}
     lines |= {

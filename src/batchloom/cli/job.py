@@ -1,0 +1,118 @@
+"""One run of `evaluate` or `predict`: from a model's name and a table to the figures that are printed."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from batchloom.batching.collator import Collator
+from batchloom.batching.field import Field
+from batchloom.cli.data.table import Table
+from batchloom.cli.exits import OutputError
+from batchloom.cli.findings import write_findings
+from batchloom.cli.launch import choose_device, process_group
+from batchloom.cli.models import Checkpoint
+from batchloom.cli.options import Options
+from batchloom.cli.rows import carried_columns, fill
+from batchloom.cli.spool import Spool
+from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Setup, Task
+from batchloom.cli.tasks.choice import choose_task
+from batchloom.cli.terminal import is_first_rank, note, print_report
+from batchloom.cli.wording import in_command_terms
+from batchloom.core.errors import BatchError
+from batchloom.results.results import Results
+from batchloom.running.evaluate import evaluate
+
+_MEMORY_LIMIT = 32 * 2**20
+
+
+def run_job(
+    checkpoint: Checkpoint,
+    table: Table,
+    options: Options,
+    scores: bool,
+    out: Path | None,
+    report: Path | None,
+    as_json: bool,
+) -> None:
+    """With `scores` it evaluates, and without it predicts."""
+    device = choose_device(options.device)
+    name = choose_task(checkpoint, options)
+    task: Task = importlib.import_module(f"batchloom.cli.tasks.{name}").make(Setup(checkpoint, table, options, scores))
+    note(f"task {name}: {task.describe()}")
+    carried, asked = carried_columns(task)
+    model = task.load().to(device)
+    keep = list(task.scored if task.scores else ())
+    if out is not None:
+        keep = list(dict.fromkeys([*carried, *task.stored, *task.outputs, *keep, *asked]))
+    with closing(Spool()) as spool:
+        fill(spool, task, carried)
+        with process_group(device), in_command_terms(spool.where):
+            results = _run(task, model, spool, [*carried, *task.notes], keep, out)
+        task.conclude(results)
+        summary = {**_summary(task, results), "task": name, "model": checkpoint.name}
+        summary |= {} if out is None else {"out": str(out), "stored": results.names}
+        print_report(summary, as_json)  # First, so that a report that cannot be written does not cost the figures.
+        if report is not None and is_first_rank():
+            texts = [field for field, column in carried.items() if column in task.texts]
+            try:
+                write_findings(report, summary, task, spool, results, texts)
+            except BatchError as error:
+                raise OutputError(str(error)) from None
+            note(f"wrote the report {report}")
+
+
+def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str], out: Path | None) -> Results:
+    options = task.options
+    scores: dict[str, float] = {}
+
+    def metric(name: str, results: Results) -> float:
+        if not scores:
+            scores.update(task.score(zip(spool, _only(results, task.scored), strict=True)))
+        return scores[name]
+
+    collator = Collator(task.tokenizer, fields=dict.fromkeys(notes, Field(meta=True)), objective=task.objective)
+    chosen: dict[str, Any] = {"max_tokens": options.max_tokens, "batch_size": options.batch_size}
+    chosen |= task.run_options(model, keep)
+    return evaluate(
+        model,
+        spool,
+        collator,
+        keep=keep,
+        metrics={name: functools.partial(metric, name) for name in (task.metrics if task.scores else ())},
+        lengths=spool.lengths,
+        out=out,
+        overwrite=options.overwrite,
+        memory_limit=_MEMORY_LIMIT,
+        **chosen,
+    )
+
+
+def _only(results: Results, names: tuple[str, ...]) -> Any:
+    """Each row's values of these names, without reading the large outputs that may be stored beside them."""
+    return (dict(zip(names, values, strict=True)) for values in zip(*map(results.column, names), strict=True))
+
+
+def _summary(task: Task, results: Results) -> dict[str, Any]:
+    stats, metrics = results.stats, {name: results.metrics[name] for name in task.metrics if name in results.metrics}
+    if task.objective is not None:
+        task.facts |= {"tokens": round(stats["loss_weight"]), "windowed_rows": stats["windowed_rows"]}
+        if not stats["loss_weight"]:
+            note("warning: no token was scored, so there is no loss. The texts are too short, or too few are masked.")
+    resumed = stats.get("resumed_rows", 0)
+    if resumed:
+        note(f"{resumed:,} of {len(results):,} rows were in the folder already, and were not run again")
+    return {
+        "rows": len(results),
+        "metrics": metrics | results.metrics,
+        **task.facts,
+        "rows_per_second": (len(results) - resumed) / stats["seconds"],
+        "padding": stats["padding"],
+        "truncated_rows": task.notices.counts[TRUNCATED],
+        "skipped_rows": task.notices.counts[SKIPPED],
+        "resumed_rows": resumed,
+        "columns": {"text": task.texts, "label": task.label if task.scores else None},
+    }

@@ -1,0 +1,79 @@
+"""The flags that `evaluate` and `predict` share. `--help` imports this, so it imports nothing heavy."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from batchloom.cli.tasks import TASKS
+
+if TYPE_CHECKING:
+    TaskName = Enum
+else:
+    TaskName = Enum("TaskName", {name: name for name in TASKS}, type=str)
+
+
+class Precision(str, Enum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+class Pooling(str, Enum):
+    mean = "mean"
+    cls = "cls"
+    max = "max"
+    last = "last"
+    none = "none"
+
+
+def _panel(title: str | None) -> Any:
+    def flag(text: str, metavar: str | None = None, *names: str, **options: Any) -> Any:
+        return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=title, show_default=False, **options)
+
+    return flag
+
+
+_main, _running, _language = _panel(None), _panel("Running"), _panel("Tasks causal and masked")
+_generating, _embedding = _panel("Task generate"), _panel("Task embed")
+
+
+@dataclass(frozen=True)
+class Options:
+    """A flag that only some tasks take is `None` unless it was given."""
+
+    task: Annotated[TaskName | None, _main(f"{', '.join(TASKS)}. By default from the model's config.", "NAME")] = None
+    text: Annotated[list[str] | None, _main("The text column. Give it twice for a pair.", "COLUMN")] = None
+    label: Annotated[str | None, _main("The column of labels, tags or reference answers.", "COLUMN")] = None
+    label_map: Annotated[list[str] | None, _main("Read a label as another, as in person=PER.", "OLD=NEW")] = None
+    keep: Annotated[list[str] | None, _main("One more output or column to store in --out.", "NAME")] = None
+    overwrite: Annotated[bool, _main("Start over in --out.", None, "--overwrite")] = False
+    limit: Annotated[int | None, _main("Use only the first N rows.", "N", min=1)] = None
+    max_length: Annotated[int | None, _main("Cut texts to this many tokens.", "N", min=1)] = None
+
+    max_tokens: Annotated[int | None, _running("The most tokens in a batch.", "N", min=1)] = None
+    batch_size: Annotated[int | None, _running("The most rows in a batch.", "N", min=1)] = None
+    device: Annotated[str | None, _running("Such as cpu or cuda:1. By default a GPU if there is one.", "NAME")] = None
+    dtype: Annotated[Precision, _running("float32 (the default), bfloat16 or float16.", "NAME")] = Precision.float32
+    trust_remote_code: Annotated[bool, _running("Run the model's own code.", None, "--trust-remote-code")] = False
+    seed: Annotated[int, _running("For masks and for sampling. By default 0.", "N", min=0)] = 0
+
+    context: Annotated[int | None, _language("Score longer rows by a window of N tokens.", "N", min=3)] = None
+    stride: Annotated[int | None, _language("How far the window moves. By default half of it.", "N", min=1)] = None
+    mask_rate: Annotated[float | None, _language("The share to mask. By default 0.15.", "X", min=0, max=1)] = None
+
+    prompt: Annotated[str | None, _generating("A template that names columns: 'Q: {question} A:'.", "TEXT")] = None
+    chat: Annotated[bool | None, _generating("Use the chat template. By default if there is one.")] = None
+    system: Annotated[str | None, _generating("A system message for the chat template.", "TEXT")] = None
+    max_new_tokens: Annotated[int | None, _generating("The longest answer. By default 128.", "N", min=1)] = None
+    num_beams: Annotated[int | None, _generating("Search with N beams.", "N", min=1)] = None
+    temperature: Annotated[float | None, _generating("Sample at this temperature.", "X", min=0)] = None
+    answer: Annotated[str | None, _generating("Exact match compares this pattern's last match.", "REGEX")] = None
+
+    pooling: Annotated[Pooling | None, _embedding("mean, cls, max, last, or none for each token's.", "HOW")] = None
+    normalize: Annotated[bool | None, _embedding("Scale each vector to length 1.")] = None
+
+
+def flag_of(field: str) -> str:
+    return f"--{field.replace('_', '-')}"

@@ -1,0 +1,218 @@
+"""What a task is: how a table's rows become model inputs, what is run, and how the answers are scored."""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS
+from batchloom.cli.columns import texts_of
+from batchloom.cli.data.table import Block, Table
+from batchloom.cli.models import Checkpoint, token_limit
+from batchloom.cli.options import Options
+from batchloom.cli.terminal import note
+from batchloom.core.errors import BatchError, count
+from batchloom.core.model import context_length
+from batchloom.results.results import Results
+from batchloom.running.forward import Forward
+
+Row = dict[str, Any]
+TRUNCATED, SKIPPED = "truncated", "skipped"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`scores` is true for `evaluate` and false for `predict`."""
+
+    checkpoint: Checkpoint
+    table: Table
+    options: Options
+    scores: bool
+
+
+class Verdict(NamedTuple):
+    """One row in a report. The higher `badness`, the worse; `details` stand beside the row's text."""
+
+    badness: float
+    details: Mapping[str, object]
+
+
+class Notices:
+    """Counts the rows that were not taken as they are, and says each kind once, with its first row."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[str]()
+        self._first: dict[str, tuple[str, str]] = {}
+        self._in_block: set[tuple[str, int]] = set()
+
+    def add(self, kind: str, message: str, block: Block, position: int) -> None:
+        """`ROWS` in the message stands for their number."""
+        self.counts[kind] += (kind, position) not in self._in_block
+        self._in_block.add((kind, position))
+        self._first.setdefault(kind, (message, block.where(position)))
+
+    def next_block(self) -> None:
+        """Within a block a row counts once, even if both its texts were cut."""
+        self._in_block.clear()
+
+    def say(self) -> None:
+        for kind, (message, where) in self._first.items():
+            note(f"warning: {message.replace('ROWS', count(self.counts[kind], 'row'))}; the first is {where}.")
+
+
+class Task(ABC):
+    """The constructor chooses the columns. Then come `load`, `encode` for each block, `run_options` and `score`.
+
+    Attributes:
+        head: What follows `AutoModel` in the name of the class that loads the model.
+        texts, label: The chosen columns.
+        outputs: What `--out` stores of the model's answers.
+        scored: The outputs that `score` and `judge` read.
+        notes: Fields of the encoded rows that are not for the model. Those in `stored` go to `--out` too.
+        metrics: The names of what `score` returns. The loss comes from `evaluate` itself.
+        facts: More keys for `--json`.
+        limit: The most tokens in a row.
+    """
+
+    head: str
+    texts: list[str]
+    label: str | None = None
+    outputs: tuple[str, ...]
+    scored: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    stored: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = ()
+    objective: Any = None
+    unused_weights: tuple[str, ...] = ()
+    worst = "The rows with the highest loss."
+
+    def __init__(self, setup: Setup) -> None:
+        self.checkpoint, self.table, self.options, self.scores = (
+            setup.checkpoint,
+            setup.table,
+            setup.options,
+            setup.scores,
+        )
+        self.notices, self.tokenizer = Notices(), setup.checkpoint.tokenizer
+        self.facts: dict[str, Any] = {}
+        self.limit: int | None = None
+
+    def describe(self) -> str:
+        """The choices that were made, for the user to check."""
+        labels = f", labels from {self.label!r}" if self.label and self.scores else ""
+        return f"text from {' and '.join(map(repr, self.texts))}{labels}"
+
+    def quoted_columns(self) -> list[str]:
+        """The columns that `--out` stores beside each answer."""
+        return self.texts
+
+    def load(self) -> Any:
+        wants_weights = any("attentions" in name for name in self.options.keep or ())
+        attention = {"attn_implementation": "eager"} if wants_weights else {}
+        model = self.checkpoint.load_model(self.head, self.options.dtype.value, self.unused_weights, **attention)
+        self.limit = token_limit(self.options.max_length, context_length(model), self.tokenizer.model_max_length)
+        return model
+
+    @abstractmethod
+    def encode(self, block: Block) -> Sequence[Row | None]:
+        """One entry for each row of the block: the model's inputs and the `notes`, or `None` to skip it."""
+
+    def length(self, row: Row) -> int:
+        return len(row[IDS])
+
+    def warn(self) -> None:
+        """Say what was found while encoding."""
+        self.notices.say()
+
+    @abstractmethod
+    def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
+        """For `evaluate`, such as its `step`."""
+
+    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
+        """The metrics, from one pass over each encoded row beside its results."""
+        return {}
+
+    def conclude(self, results: Results) -> None:  # noqa: B027
+        """Say what the answers show. `predict` calls this too."""
+
+    def judge(self, row: Row, result: Row) -> Verdict:
+        return Verdict(float(result["loss"]), {"loss": float(result["loss"])})
+
+    def text_of(self, row: Row) -> Sequence[str] | None:
+        """What a report quotes of the row, if that is not its text columns."""
+        return None
+
+    def sections(self) -> list[Element | None]:
+        """The task's own parts of a report. `score` has run."""
+        return []
+
+    def read_texts(self, block: Block, name: str) -> list[str]:
+        texts = texts_of(block, name)
+        for position, text in enumerate(texts):
+            if not text.strip():
+                self.notices.add(f"empty {name}", f"{name!r} is empty in ROWS", block, position)
+        return texts
+
+    def tokenise(self, block: Block, *texts: Sequence[Any], **options: Any) -> list[Any]:
+        """Each row's encoding. The tokenizer cuts long ones, since it knows which special tokens must stay."""
+        special = self.tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
+        if self.limit is not None and self.limit <= special * options.get("add_special_tokens", True):
+            raise BatchError(f"--max-length {self.limit} leaves no room for text beside the special tokens. Raise it.")
+
+        def encode(positions: Sequence[int], limit: int | None) -> list[Row]:
+            columns = ([column[position] for position in positions] for column in texts)
+            made = self.tokenizer(
+                *columns,
+                truncation=bool(limit),
+                max_length=limit,
+                return_attention_mask=False,
+                verbose=False,
+                **options,
+            )
+            rows = [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
+            for number, row in enumerate(rows if options.get("is_split_into_words") else ()):
+                row["word_ids"] = made.word_ids(number)
+            return rows
+
+        rows = encode(range(len(block)), self.limit and self.limit + 1)
+        if too_long := [position for position, row in enumerate(rows) if self.limit and len(row[IDS]) > self.limit]:
+            end = " at the start" if self.tokenizer.truncation_side == "left" else ""
+            for position, row in zip(too_long, encode(too_long, self.limit), strict=True):
+                rows[position] = row
+                self.notices.add(TRUNCATED, f"truncated ROWS{end} to {self.limit:,} tokens", block, position)
+        return rows
+
+    def encode_texts(self, block: Block, *texts: Sequence[str], **options: Any) -> list[Row]:
+        """As `tokenise`, for a task that has an answer for every row."""
+        rows = self.tokenise(block, *texts, **options)
+        for position, row in enumerate(rows):
+            if not row[IDS]:
+                raise BatchError(f"{block.where(position)}: the text gives no tokens. Remove the row.")
+        return rows
+
+
+def reading_step(
+    model: Any,
+    keep: Sequence[str],
+    wants_loss: bool,
+    read: Callable[..., Row],
+    axes: Mapping[str, Any],
+    **settings: Any,
+) -> dict[str, Any]:
+    """Options for a step that adds `read(outputs, batch, **settings)` to the model's own outputs.
+
+    The settings are arguments of a `partial`, so that a resumed run compares them.
+    """
+    step = functools.partial(_step, Forward(model, keep, wants_loss), read, **settings)
+    return {"step": step, "axes": dict(axes), "loss": None if wants_loss else False}
+
+
+def _step(forward: Forward, read: Callable[..., Row], model: Any, batch: Batch, **settings: Any) -> Row:
+    outputs = forward(model, batch)
+    return {**outputs, **read(outputs, batch, **settings)}

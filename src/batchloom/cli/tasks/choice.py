@@ -1,0 +1,52 @@
+"""The task that a model and the flags call for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import typer
+
+from batchloom.cli.exits import ModelError
+from batchloom.cli.models import Checkpoint
+from batchloom.cli.options import Options, flag_of
+from batchloom.cli.tasks import GENERATION_FLAGS, TASKS
+
+
+def choose_task(checkpoint: Checkpoint, options: Options) -> str:
+    architecture = (checkpoint.config.architectures or [""])[0]
+    fitting = _fitting(architecture, checkpoint.config)
+    if options.task is not None:
+        name = str(options.task.value)
+        # transformers would load BERT as a causal model, which then sees the tokens that it is to predict.
+        if fitting and TASKS[name].heads and name not in fitting:
+            raise ModelError(
+                f"{checkpoint.name} is a {architecture}, not {TASKS[name].needs}. "
+                f"Use --task {' or '.join(fitting)}, or another model."
+            )
+    elif "generate" in fitting and any(getattr(options, flag) is not None for flag in (*GENERATION_FLAGS, "label")):
+        name = "generate"
+    elif "classify" not in fitting and checkpoint.file("modules.json"):
+        name = "embed"
+    elif fitting or architecture.endswith("Model"):
+        name = fitting[0] if fitting else "embed"
+    else:
+        raise ModelError(
+            f"cannot tell a task for {checkpoint.name}, which is a {architecture or 'model of no stated class'}. "
+            f"If it does one of {', '.join(TASKS)}, name it with --task."
+        )
+    _refuse_others_flags(name, options)
+    return name
+
+
+def _fitting(architecture: str, config: Any) -> list[str]:
+    names = [name for name, kind in TASKS.items() if architecture.endswith(kind.heads)]
+    if getattr(config, "is_encoder_decoder", False) and not architecture.endswith("Classification"):
+        return ["generate"] if names or "MT" in architecture or "EncoderDecoder" in architecture else []
+    return ["masked"] if "masked" in names else names
+
+
+def _refuse_others_flags(name: str, options: Options) -> None:
+    for flag in dict.fromkeys(flag for kind in TASKS.values() for flag in kind.flags):
+        if flag not in TASKS[name].flags and getattr(options, flag) is not None:
+            takers = " or ".join(other for other, kind in TASKS.items() if flag in kind.flags)
+            raise typer.BadParameter(f"it is for --task {takers}, but the task is {name}.", param_hint=flag_of(flag))
