@@ -10,7 +10,7 @@ import torch
 from pyarrow import parquet
 
 import batchloom as bl
-from batchloom.results import export, store
+from batchloom.results import export, opening
 from tests.support import plain
 
 ROWS = [{"input_ids": list(range(5, 5 + n)), "name": f"r{n}"} for n in (3, 1, 4, 2)]
@@ -33,7 +33,7 @@ def evaluate(request, tmp_path, monkeypatch):
         where = {"memory": {}, "spilled": {"memory_limit": 100}}.get(request.param, {"out": tmp_path / "out"})
         results = bl.evaluate(None, rows, step=step, keep=keep, batch_size=2, **where, **options)
         if request.param == "reopened lazily":
-            monkeypatch.setattr(store, "_VERIFY_AT_OPEN_BYTES", 0)
+            monkeypatch.setattr(opening, "_VERIFY_AT_OPEN_BYTES", 0)
         return bl.Results.open(tmp_path / "out") if "reopened" in request.param else results
 
     return run

@@ -15,7 +15,7 @@ import torch
 import torchmetrics
 
 import batchloom as bl
-from batchloom.results import shard, store, writer
+from batchloom.results import opening, shard, writer
 from tests.results.job import ROWS, Step, evaluate, outcome
 from tests.support import Pooler, assert_close, plain, tiny, token_rows, word_tokenizer
 
@@ -217,7 +217,7 @@ def test_damage_is_named_the_rest_is_usable_and_resuming_mends_it(out, damage, l
     lost = sorted(shard.Shard(file).row_ids.tolist())
     DAMAGE[damage](file)
     if lazily:
-        monkeypatch.setattr(store, "_VERIFY_AT_OPEN_BYTES", 0)
+        monkeypatch.setattr(opening, "_VERIFY_AT_OPEN_BYTES", 0)
     with pytest.raises(bl.BatchError, match=file.name):
         bl.Results.open(out)[lost[0]]
     with pytest.warns(bl.BatchWarning, match=file.name):
@@ -228,7 +228,7 @@ def test_damage_is_named_the_rest_is_usable_and_resuming_mends_it(out, damage, l
 
 
 def test_no_changed_bit_in_any_file_comes_back_as_a_value(out, monkeypatch):
-    monkeypatch.setattr(store, "_VERIFY_AT_OPEN_BYTES", 0)
+    monkeypatch.setattr(opening, "_VERIFY_AT_OPEN_BYTES", 0)
     expected, rng = outcome(evaluate(out, data=ROWS[:20])), random.Random(0)
     for file in [out / "manifest.json", *out.glob("*.arrow")] * 40:
         flip(file, place := rng.random())

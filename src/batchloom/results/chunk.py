@@ -74,7 +74,8 @@ class Contents:
         sizes = np.array([len(chunk.row_ids) for chunk in chunks], np.int64)
         ids = np.concatenate([np.zeros(0, np.int64), *(chunk.row_ids for chunk in chunks)])
         order = ids.argsort()
-        if chunks and num_rows is not None and not np.array_equal(ids[order], np.arange(num_rows)):
+        is_whole = len(ids) == num_rows and np.array_equal(ids[order], np.arange(len(ids)))
+        if chunks and num_rows is not None and not is_whole:
             raise BatchError(f"the results do not hold each of the {num_rows} rows exactly once.")
         chunk_of = np.repeat(np.arange(len(chunks), dtype=np.int32), sizes)[order]
         position_of = (order - offsets_of(sizes)[chunk_of]).astype(np.int32)

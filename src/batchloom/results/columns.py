@@ -15,6 +15,7 @@ from batchloom.core.layout import Layout, offsets_of
 from batchloom.core.ragged import Ragged, as_numpy
 from batchloom.core.tree import Index, Path, name_of
 from batchloom.results.chunk import Cells, StoredCells
+from batchloom.results.damage import damage_in
 
 # A column's kind: ("tensor", dtype, ndim), ("text",) or ("json",).
 Kind = tuple[Any, ...]
@@ -62,7 +63,7 @@ def to_arrow(path: Path, kind: Kind, parts: Sequence[Any]) -> list[tuple[pa.Fiel
     ]
 
 
-def from_arrow(table: pa.RecordBatch) -> dict[Path, StoredCells]:
+def from_arrow(table: pa.RecordBatch, source: str = "a rank's message") -> dict[Path, StoredCells]:
     columns: dict[Path, StoredCells] = {}
     for place, field in enumerate(table.schema):
         metadata = {key.decode(): value.decode() for key, value in (field.metadata or {}).items()}
@@ -72,7 +73,7 @@ def from_arrow(table: pa.RecordBatch) -> dict[Path, StoredCells]:
         if metadata["kind"] == "tensor":
             columns[path] = _MappedTensors(table[place], table[place + 1], codec.dtype_named(metadata["dtype"]))
         else:
-            columns[path] = _MappedObjects(table[place], is_json=metadata["kind"] == "json")
+            columns[path] = _MappedObjects(table[place], metadata["kind"] == "json", source)
     return columns
 
 
@@ -98,16 +99,20 @@ class _MappedTensors(StoredCells):
 
 
 class _MappedObjects(StoredCells):
-    def __init__(self, texts: pa.Array, is_json: bool) -> None:
-        self._texts, self._is_json = texts, is_json
+    def __init__(self, texts: pa.Array, is_json: bool, source: str) -> None:
+        self._texts, self._is_json, self._source = texts, is_json, source
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, row: int) -> Any:
         text = self._texts[int(row)].as_py()
-        return codec.loads(text) if self._is_json else text
+        return self._decoded([text])[0] if self._is_json else text
 
     def load(self, start: int = 0, stop: int | None = None) -> list[Any]:
         texts: list[Any] = self._texts[start:stop].to_pylist()
-        return list(map(codec.loads, texts)) if self._is_json else texts
+        return self._decoded(texts) if self._is_json else texts
+
+    def _decoded(self, texts: list[str]) -> list[Any]:
+        with damage_in(self._source):
+            return list(map(codec.loads, texts))

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from batchloom.core import codec
 from batchloom.core.errors import BatchError
-from batchloom.results.shard import write_whole
+from batchloom.results.shard import SHARD_NAME, write_whole
+from batchloom.results.soundness import check_path, require
 
 NAME = "manifest.json"
+INDEX_NAME = re.compile(r"index-[0-9a-f]{8}\.arrow")
 FORMAT, VERSION = "batchloom-results", 1
 
 
@@ -38,11 +42,46 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Manifest:
         try:
+            if not (folder / NAME).is_file():
+                raise BatchError(f"{folder} is not a results folder: it has no {NAME}. Check the path.")
             content = json.loads((folder / NAME).read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            raise BatchError(f"{folder} is not a results folder: it has no {NAME}. Check the path.") from None
-        except (OSError, ValueError, RecursionError) as error:
-            raise _damaged(folder, str(error)) from None
+            cls._check_format(folder, content)
+            require(content.pop("checksum", None) == _checksum(content), "its checksum does not match")
+            manifest = cls(**{known.name: content[known.name] for known in dataclasses.fields(cls)})
+            manifest._check_values()
+        except BatchError:
+            raise
+        except Exception as error:  # A malformed value makes JSON and torch raise errors of many types.
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+            raise BatchError(
+                f"{folder / NAME} is damaged: {cause}. Restore it from a copy, or start over with overwrite=True."
+            ) from None
+        return manifest
+
+    def figures(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The metrics and the stats, as Python values."""
+        metrics, stats = (
+            {name: codec.loads(json.dumps(value)) for name, value in stored.items()}
+            for stored in (self.metrics, self.stats)
+        )
+        return metrics, stats
+
+    def _check_values(self) -> None:
+        kinds = {"run": str, "fingerprint": dict, "finished": bool, "shards": dict, "paths": list}
+        for name, kind in kinds.items():
+            require(type(getattr(self, name)) is kind, f"its {name!r} is not a {kind.__name__}")
+        counts = [*self.shards.values(), *([self.rows] if self.finished or self.rows is not None else [])]
+        require(all(type(number) is int and number >= 0 for number in counts), "a size or count is not one")
+        require(all(map(SHARD_NAME.fullmatch, self.shards)), "it lists files that are not shards of this folder")
+        if self.finished:
+            require(INDEX_NAME.fullmatch(self.index or ""), "it lists files that are not shards of this folder")
+            require(self.shards or not self.rows, "it has rows but no shards")
+        for path in self.paths:
+            check_path(path)
+        self.figures()
+
+    @staticmethod
+    def _check_format(folder: Path, content: Any) -> None:
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise BatchError(f"{folder} is not a results folder: its {NAME} is not of the format {FORMAT!r}.")
         if content.get("version") != VERSION:
@@ -50,19 +89,7 @@ class Manifest:
                 f"{folder} has results format version {content.get('version')!r}, but this batchloom reads version "
                 f"{VERSION}. Upgrade batchloom."
             )
-        if content.pop("checksum", None) != _checksum(content):
-            raise _damaged(folder, "its checksum does not match")
-        try:
-            return cls(**{known.name: content[known.name] for known in dataclasses.fields(cls)})
-        except KeyError as error:
-            raise _damaged(folder, f"it lacks {error}") from None
 
 
 def _checksum(content: dict[str, Any]) -> str:
     return f"{zlib.crc32(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):08x}"
-
-
-def _damaged(folder: Path, cause: str) -> BatchError:
-    return BatchError(
-        f"{folder / NAME} is damaged: {cause}. Restore it from a copy, or start over with overwrite=True."
-    )

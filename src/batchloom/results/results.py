@@ -21,7 +21,7 @@ from batchloom.core.ragged import Ragged, as_numpy, fill_value
 from batchloom.core.tree import Path, is_under, name_of, nest
 from batchloom.results import export
 from batchloom.results.chunk import Chunk, Contents, loaded
-from batchloom.results.store import open_folder
+from batchloom.results.opening import open_folder
 
 
 class Results(Sequence[dict[str, Any]]):

@@ -19,21 +19,14 @@ import pyarrow as pa
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints
 from batchloom.core.tree import Path, name_of
+from batchloom.results import soundness
 from batchloom.results.chunk import Chunk, StoredCells
 from batchloom.results.columns import Kind, from_arrow, make_storable, to_arrow
+from batchloom.results.damage import DamageError, damage_in
 
-SHARD_NAME = re.compile(r"shard-\d{6,}-[0-9a-f]{8}\.arrow")
+SHARD_NAME = re.compile(r"shard-[0-9]{6,18}-[0-9a-f]{8}\.arrow")
 TEMPORARY_NAME = re.compile(r"writing-[0-9a-f]{32}\.tmp")
 LONG_ARRAYS = pa.ipc.IpcWriteOptions(allow_64bit=True)
-
-
-class DamageError(BatchError):
-    @classmethod
-    def of(cls, file: FilePath, what: str) -> DamageError:
-        return cls(
-            f"{file} is {what}. Run the same evaluation again to recompute its rows, "
-            "or read the others with Results.open(folder, partial=True)."
-        )
 
 
 class Storable(NamedTuple):
@@ -110,39 +103,41 @@ def write_table(folder: FilePath, stem: str, table: pa.RecordBatch, sync: bool =
 
 def read_table(file: FilePath, verify: bool = True) -> pa.RecordBatch:
     """The mapped table of a file from `write_table`. Arrow never parses a byte that the checksum has not covered."""
-    try:
+    with damage_in(file):
+        if not file.is_file():  # To open a pipe would wait for ever.
+            raise DamageError.of(file, "missing")
         if verify and checksum(file) != file.stem[-8:]:
             raise DamageError.of(file, "damaged: it is cut short or its bytes have changed")
         with pa.memory_map(str(file)) as mapped:
-            table = pa.ipc.open_file(mapped).get_batch(0)
-        table.validate()
-    except FileNotFoundError:
-        raise DamageError.of(file, "missing") from None
-    except (OSError, pa.ArrowException) as error:
-        raise DamageError.of(file, f"unreadable ({error})") from None
-    return table
+            return soundness.only_batch(mapped.read_buffer()) if verify else pa.ipc.open_file(mapped).get_batch(0)
 
 
 class Shard:
-    """A shard on disk, which is mapped and verified when it is first read."""
+    """A shard on disk, which is mapped and verified when it is first read. `check` is then given its row ids."""
 
-    def __init__(self, file: FilePath, verified: bool = False) -> None:
-        self.file, self._verified = file, verified
+    def __init__(self, file: FilePath, verified: bool = False, check: Callable[[Ints], None] | None = None) -> None:
+        self.file, self._verified, self._check = file, verified, check
 
     @classmethod
     def write(cls, folder: FilePath, number: int, run: str, batches: Sequence[Storable], sync: bool) -> Shard:
         return cls(write_table(folder, f"shard-{number:06d}", to_table(batches, run), sync), verified=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.file,)
+        return Shard, (self.file, False, self._check)
 
     @cached_property
     def table(self) -> pa.RecordBatch:
-        return read_table(self.file, verify=not self._verified)
+        table = read_table(self.file, verify=not self._verified)
+        with damage_in(self.file):
+            if not self._verified:
+                soundness.check_shard(table)
+            if self._check is not None:
+                self._check(table[0].to_numpy())
+        return table
 
     @cached_property
     def columns(self) -> dict[Path, StoredCells]:
-        return from_arrow(self.table)
+        return from_arrow(self.table, str(self.file))
 
     @property
     def row_ids(self) -> Ints:

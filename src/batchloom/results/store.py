@@ -1,87 +1,28 @@
-"""A results folder: opening one to read, and holding one to write."""
+"""A results folder, held for writing."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from batchloom.core import codec
 from batchloom.core.errors import BatchError, count, warn
 from batchloom.results import manifest as manifests
 from batchloom.results.chunk import Contents
-from batchloom.results.columns import path_from_json, path_to_json
+from batchloom.results.columns import path_to_json
 from batchloom.results.lock import LOCK_NAME, WriterLock
 from batchloom.results.manifest import Manifest
-from batchloom.results.shard import SHARD_NAME, TEMPORARY_NAME, DamageError, Shard, read_table, write_table
+from batchloom.results.opening import survey
+from batchloom.results.shard import SHARD_NAME, TEMPORARY_NAME, Shard, write_table
 
-_INDEX_NAME = re.compile(r"index-[0-9a-f]{8}\.arrow")
-_OWN_NAMES = (SHARD_NAME, _INDEX_NAME, TEMPORARY_NAME)
+_OWN_NAMES = (SHARD_NAME, manifests.INDEX_NAME, TEMPORARY_NAME)
 _HARMLESS_NAMES = (manifests.NAME, LOCK_NAME, ".DS_Store")
-# Smaller folders are verified whole when opened. In larger ones, each shard is when it is first read.
-_VERIFY_AT_OPEN_BYTES = 64 * 2**20
-
-
-def open_folder(folder: Path, partial: bool) -> tuple[Contents, dict[str, Any], dict[str, Any]]:
-    """A folder's contents, metrics and stats."""
-    manifest = Manifest.read(folder)
-    if partial:
-        shards, damaged = _survey(folder, manifest)
-        if damaged:
-            warn(f"left out {count(len(damaged), 'damaged or missing shard')} of {folder}: {damaged[:5]}.")
-        if damaged or not manifest.finished:
-            return Contents.of(shards, None), {}, {}
-    elif not manifest.finished:
-        raise BatchError(
-            f"{folder} holds an unfinished run. Run the same evaluation again to resume it, "
-            "or read its finished rows with Results.open(folder, partial=True)."
-        )
-    else:
-        shards = []
-    names = [*manifest.shards, manifest.index or ""]
-    if not all(SHARD_NAME.fullmatch(name) for name in names[:-1]) or not _INDEX_NAME.fullmatch(names[-1]):
-        raise BatchError(f"{folder / manifests.NAME} lists files that are not shards of this folder.")
-    known = {shard.file.name: shard for shard in shards}
-    shards = [known.get(name) or Shard(folder / name) for name in manifest.shards]
-    for shard, size in zip(shards, manifest.shards.values(), strict=True):
-        if not shard.file.is_file():
-            raise DamageError.of(shard.file, "missing")
-        if shard.file.stat().st_size != size:
-            raise DamageError.of(shard.file, f"damaged: it has {shard.file.stat().st_size:,} bytes, not {size:,}")
-    if partial or sum(manifest.shards.values()) < _VERIFY_AT_OPEN_BYTES:
-        contents = Contents.of(shards, manifest.rows)
-    else:
-        index = read_table(folder / names[-1])
-        paths = list(map(path_from_json, manifest.paths))
-        contents = Contents(shards, len(index), index["shard"].to_numpy(), index["position"].to_numpy(), paths)
-    return contents, codec.loads(json.dumps(manifest.metrics)), codec.loads(json.dumps(manifest.stats))
-
-
-def _survey(folder: Path, manifest: Manifest) -> tuple[list[Shard], list[str]]:
-    """The folder's sound shards, and the names of those that are damaged, missing or not of this run."""
-    names = sorted({*(file.name for file in folder.iterdir()), *manifest.shards})
-    sound, damaged, seen = [], [], np.zeros(0, bool)
-    for name in filter(SHARD_NAME.fullmatch, names):
-        shard = Shard(folder / name)
-        try:
-            ids = shard.row_ids if shard.run == manifest.run else None
-        except DamageError:
-            ids = None
-        if ids is not None and ids.max() >= len(seen):
-            seen = np.concatenate([seen, np.zeros(ids.max() + 1, bool)])
-        if ids is None or seen[ids].any():
-            damaged.append(name)
-        else:
-            seen[ids] = True
-            sound.append(shard)
-    return sound, damaged
 
 
 class Store:
@@ -119,7 +60,7 @@ class Store:
         if (self.folder / manifests.NAME).exists() and not self._overwrite:
             self.earlier = Manifest.read(self.folder)
             compare(self.earlier.fingerprint)
-            self.shards, damaged = _survey(self.folder, self.earlier)
+            self.shards, damaged = survey(self.folder, self.earlier)
             if damaged:
                 warn(f"recomputing the rows of {count(len(damaged), 'damaged or missing shard')}: {damaged[:5]}.")
             self.manifest = Manifest(self.earlier.run, self.earlier.fingerprint, rows=self.earlier.rows)
