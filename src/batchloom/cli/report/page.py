@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
-from batchloom.cli.report.markup import number, tag
-from batchloom.core.errors import BatchError
+from batchloom.cli.exits import OutputError
+from batchloom.cli.report.parts import number
+from batchloom.core.markup import as_html, tag
 
 # The browser itself then refuses scripts and requests, should one ever slip into the page.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -17,11 +18,11 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 def require_writable(path: Path) -> None:
     """Refuse a report's path before the run, and not after it."""
     if path.suffix.lower() not in (".html", ".htm"):
-        raise BatchError(f"--report writes a web page, but {path} does not end in .html. Name it so.")
+        raise OutputError(f"--report writes a web page, but {path} does not end in .html. Name it so.")
     if path.is_dir():
-        raise BatchError(f"--report {path} is a folder. Name a file.")
+        raise OutputError(f"--report {path} is a folder. Name a file.")
     if not path.parent.is_dir():
-        raise BatchError(f"--report {path}: the folder {path.parent} is not there. Make it, or name another.")
+        raise OutputError(f"--report {path}: the folder {path.parent} is not there. Make it, or name another.")
 
 
 def write_report(path: Path, title: str, facts: Mapping[str, object], sections: Iterable[Element | None]) -> None:
@@ -29,7 +30,7 @@ def write_report(path: Path, title: str, facts: Mapping[str, object], sections: 
     try:
         path.write_text(page(title, facts, sections), encoding="utf-8")
     except OSError as error:
-        raise BatchError(f"the report {path} cannot be written: {error.strerror or error}.") from None
+        raise OutputError(f"the report {path} cannot be written: {error.strerror or error}.") from None
 
 
 def page(title: str, facts: Mapping[str, object], sections: Iterable[Element | None]) -> str:
@@ -46,4 +47,4 @@ def page(title: str, facts: Mapping[str, object], sections: Iterable[Element | N
     ]
     header = tag("header", tag("p", "batchloom", class_="brand"), tag("h1", title), tag("dl", *given))
     document = tag("html", head, tag("body", header, tag("main", *sections)), lang="en")
-    return f"<!doctype html>\n{tostring(document, encoding='unicode', method='html')}\n"
+    return f"<!doctype html>\n{as_html(document)}\n"

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from xml.etree.ElementTree import Element
 
-from batchloom.cli.report.markup import number, section, shortened, tag
+from batchloom.cli.report.parts import number, section
+from batchloom.core.markup import tag
+from batchloom.core.text import shortened
 
 _MOST_TEXT = 600
 
