@@ -1,5 +1,7 @@
 import contextlib
+import math
 import random
+from dataclasses import astuple
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +9,8 @@ import pytest
 import torch
 
 import batchloom as bl
-from batchloom.batching.prepared import NotPlainError, PreparedTable
+from batchloom.batching.plain import NotPlainError, assemble_plain, read_plain
+from batchloom.batching.prepared import PreparedTable
 from batchloom.core.tree import walk
 from tests.support import a_class, a_target, plain, random_nested_rows, tags, token_rows
 
@@ -93,29 +96,64 @@ def test_an_arrow_tensor_column_keeps_its_shape():
     }
 
 
+def nearly_plain(seed):
+    """Rows and a collator that the short way takes more often than not."""
+    rng = random.Random(seed)
+    makers = {
+        "attention_mask": rng.choice([lambda rng, n: [1] * n, lambda rng, n: [rng.randrange(2) for _ in range(n)]]),
+        rng.choice(["labels", "label"]): rng.choice([a_class, a_target, tags, lambda rng, _: rng.random()]),
+        "special_tokens_mask": lambda rng, n: [1] * n,
+        "decoder_input_ids": rng.choice([a_target, lambda rng, n: [7] * n]),
+        "weights": lambda rng, n: [rng.choice([1, -0.5, math.inf]) for _ in range(n)],
+        "large": lambda rng, n: [rng.choice([0, 255, 256, 2**32, -1]) for _ in range(n)],
+        "vector": lambda rng, _: [0.5, 0.25],
+        "flag": lambda rng, _: rng.random() < 0.5,
+        "flags": lambda rng, n: [True] * n,
+        "text": lambda rng, n: "a" * n,
+        "words": lambda rng, n: ["a"] * n,
+    }
+    chosen = dict(rng.sample(list(makers.items()), rng.randint(0, 4)))
+    rows = token_rows([3, 2, *(rng.randint(0, 6) for _ in range(8))], seed, **chosen)
+    collator = bl.Collator(
+        pad_id=rng.choice([0, 300]),
+        padding_side=rng.choice(["left", "right", "right"]),
+        multiple_of=rng.choice([None, None, 4]),
+        fields=rng.choice([{}, {}, {"weights": bl.Field(meta=True), "attention_mask": bl.Field(meta=True)}]),
+        objective=bl.Seq2Seq() if chosen.get("labels") in (a_target, tags) and rng.random() < 0.5 else None,
+    )
+    return rng, rows, collator
+
+
+def assert_same_batch(found, expected, seed):
+    def described(batch):
+        placed = [(path, *map(plain, astuple(placement))) for path, placement in batch.known_placements.items()]
+        return list(batch), placed, batch.meta, batch.num_rows
+
+    torch.testing.assert_close(dict(found), dict(expected), rtol=0, atol=0, msg=str(seed))
+    assert described(found) == described(expected), seed
+
+
+def test_the_short_way_gives_the_general_ways_batch():
+    took_it = 0
+    for seed in SEEDS:
+        _, rows, collator = nearly_plain(seed)
+        for given in (rows, pa.Table.from_pylist(rows).slice(1)):
+            with contextlib.suppress(NotPlainError):
+                batch = assemble_plain(read_plain(given, collator.fields), collator)
+                assert_same_batch(batch, collator.pad_in_general(given), seed)
+                took_it += 1
+    assert took_it > len(SEEDS)
+
+
 def test_a_loaders_batches_from_a_plain_table_are_the_collators():
     prepared = 0
     for seed in SEEDS:
-        rng = random.Random(seed)
-        makers = {
-            "attention_mask": lambda rng, n: [1] * n,
-            "labels": rng.choice([a_class, a_target, tags, lambda rng, _: rng.random()]),
-            "weights": lambda rng, n: [rng.random() for _ in range(n)],
-            "vector": lambda rng, _: [0.5, 0.25],
-            "flag": lambda rng, _: rng.random() < 0.5,
-            "text": lambda rng, n: "a" * n,
-        }
-        chosen = dict(rng.sample(list(makers.items()), rng.randint(0, 4)))
-        table = pa.Table.from_pylist(token_rows([3, *(rng.randint(0, 6) for _ in range(9))], seed, **chosen))
+        rng, rows, collator = nearly_plain(seed)
+        table = pa.Table.from_pylist(rows)
         table = table.set_column(0, "input_ids", table["input_ids"].cast(pa.list_(pa.int8()))).slice(seed % 2)
-        collator = bl.Collator(
-            pad_id=300, padding_side=rng.choice(["left", "right"]), multiple_of=rng.choice([None, 4])
-        )
         with contextlib.suppress(NotPlainError):
             prepared += bool(PreparedTable(collator, table.to_batches()[0]))
         loader = bl.loader(table, collator, batch_size=rng.randint(1, 4), shuffle=True)
         for batch in loader:
-            expected = loader.collator(table.take(batch.row_ids))
-            torch.testing.assert_close(dict(batch), dict(expected), rtol=0, atol=0, msg=str(seed))
-            assert (batch.rows(), batch.meta) == (expected.rows(), expected.meta), seed
+            assert_same_batch(batch, loader.collator.pad_in_general(table.take(batch.row_ids)), seed)
     assert prepared > len(SEEDS) / 2

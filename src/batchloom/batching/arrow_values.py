@@ -56,6 +56,10 @@ def is_numeric(kind: pa.DataType) -> bool:
             )
 
 
+def is_nested_numbers(kind: pa.DataType) -> bool:
+    return is_list(kind) and is_list(kind.value_type) and is_numeric(kind)
+
+
 def list_lengths(array: pa.Array) -> Ints:
     if isinstance(array, (pa.ListArray, pa.LargeListArray)) and not array.null_count:
         offsets = array.offsets.to_numpy()

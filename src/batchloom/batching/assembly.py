@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 import numpy as np
 import torch
 
@@ -12,29 +10,19 @@ from batchloom.batching.names import IDS, MASK
 from batchloom.batching.placement import Placement
 from batchloom.batching.sequences import Entry
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Bools, Layout
+from batchloom.core.layout import Layout
 from batchloom.core.tree import Path, name_of, nest
 
 
 def assemble(entries: dict[Path, Entry]) -> Batch:
     tensors: dict[Path, torch.Tensor] = {}
     placements: dict[Path, Placement] = {}
-    shared: dict[Hashable, tuple[tuple[int, ...], Bools]] = {}
     for path, entry in entries.items():
         placement = placements[path] = entry.placement
         placement.layout = entry.ragged.layout
-        real = None
-        if entry.is_tokens and placement.layout.ndim == 1 and entry.ragged.values.dtype == torch.int64:
-            # Token fields come in threes and fours, with the same lengths. They share one mask.
-            key = (placement.layout.shapes.tobytes(), placement.left, placement.multiple, placement.packed)
-            if key not in shared:
-                placement.widths = placement.narrowest()
-                shared[key] = placement.widths, placement.mask()
-            placement.widths, real = shared[key]
-        else:
-            placement.widths = placement.narrowest()
+        placement.widths = placement.narrowest()
         try:
-            tensors[path] = placement.place(entry.ragged, real)
+            tensors[path] = placement.place(entry.ragged)
         except BatchError as error:
             raise BatchError(f"{error.problem} Use Field(pad=) or Field(dtype=).", field=name_of(path)) from None
         masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]

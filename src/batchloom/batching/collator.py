@@ -5,29 +5,23 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
-import torch
 
 from batchloom.batching.assembly import assemble
 from batchloom.batching.batch import Batch, Meta
-from batchloom.batching.column import Column, fill_absent, settle
-from batchloom.batching.field import Field, field_for
+from batchloom.batching.entries import read_entries
+from batchloom.batching.field import Field
 from batchloom.batching.isolation import check_isolation
-from batchloom.batching.names import DECODER, IDS, IGNORE, LABEL_ALIASES, LABELS
+from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.packing import Packing, mark_packed
-from batchloom.batching.placement import Placement
-from batchloom.batching.reading import Rows, among, as_objects, check_rows, raw_columns, read_column
+from batchloom.batching.plain import NotPlainError, assemble_plain, read_plain
+from batchloom.batching.reading import Rows, check_rows
 from batchloom.batching.sequences import Entry, align, limit_lengths
 from batchloom.core.errors import BatchError, count, require_positive, warn
-from batchloom.core.layout import Layout
 from batchloom.core.model import config_value, unwrap
-from batchloom.core.ragged import Ragged, fill_value
-from batchloom.core.tree import Path, is_under, name_of
+from batchloom.core.tree import Path
 
 # Set by a caller that adds up `truncated_rows` and reports the total, in place of one warning a batch.
 caller_reports_truncation: ContextVar[bool] = ContextVar("caller_reports_truncation", default=False)
@@ -94,6 +88,8 @@ class Collator:
             getattr(tokenizer, "eos_token_id", None),
         )
         self.pad_id: int = next((candidate for candidate in candidates if candidate is not None), 0)
+        if not hasattr(self.pad_id, "__index__"):
+            raise BatchError(f"pad_id is a token id, but got {self.pad_id!r}. Pass a whole number.")
         self.pad_type_id: int = getattr(tokenizer, "pad_token_type_id", 0)
         self.tokenizer = tokenizer
         self.not_per_token: frozenset[Path] = frozenset()
@@ -134,8 +130,15 @@ class Collator:
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
         rows = check_rows(rows)
+        if self.packing is None:
+            try:
+                return assemble_plain(read_plain(rows, self.fields), self)
+            except NotPlainError:
+                pass
+        return self.pad_in_general(rows)
+
+    def pad_in_general(self, rows: Rows) -> Batch:
         entries, meta = self._read(rows)
-        self._align(entries)
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
         if self.packing is not None:
             mark_packed(entries)
@@ -156,7 +159,6 @@ class Collator:
         """
         try:
             entries = self._read(check_rows(sample))[0]
-            self._align(entries)
         except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
             return self
         informed = copy.copy(self)
@@ -165,106 +167,29 @@ class Collator:
         )
         return informed if informed.not_per_token else self
 
-    def _align(self, entries: dict[Path, Entry]) -> None:
-        has_decoder = getattr(self.objective, "has_decoder", False)
-        align(entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
+    def pad_values(self) -> dict[str, int]:
+        """By field name; others pad with 0. Padding counts as special, or code that reads that mask would take it for
+        text.
+        """
+        ids = self.pad_id
+        return {
+            IDS: ids,
+            "decoder_input_ids": ids,
+            LABELS: IGNORE,
+            "special_tokens_mask": 1,
+            "token_type_ids": self.pad_type_id,
+        }
 
     def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
-        columns = dict(raw_columns(rows, self.fields))
-        self._add_declared(columns, len(rows))
-        alias = None if (LABELS,) in columns else next(((name,) for name in LABEL_ALIASES if (name,) in columns), None)
-        entries, objects = {}, []
-        for source, values in columns.items():
-            path = (LABELS,) if source == alias else source
-            try:
-                entry = self._read_field(values, path, field_for(self.fields, source))
-            except BatchError as error:
-                error.field = error.field or name_of(source)
-                raise
-            if entry is None:
-                objects.append((source, as_objects(values)))
-            else:
-                entry.placement.source = source
-                entries[path] = entry
-        meta = Meta(objects)
-        if len(meta) < len(objects):
-            raise BatchError("a field with a dot in its name has the same dotted name as a nested one. Rename it.")
+        entries, meta = read_entries(rows, self.fields, self.pad_values())
+        has_decoder = getattr(self.objective, "has_decoder", False)
+        align(entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
         return entries, meta
-
-    def _add_declared(self, columns: dict[Path, Any], num_rows: int) -> None:
-        """A declared field that no row has is missing from them all, or else its name is a slip."""
-        for name, field in self.fields.items():
-            names = (name, *LABEL_ALIASES) if name == LABELS else (name,)
-            if field.meta or any(is_under(path, known) for path in columns for known in names):
-                continue
-            path: Path = tuple(name.split("."))
-            blank_parent = next((known for known in columns if path[: len(known)] == known), None)
-            if field.shape is not None or field.mask is not None:
-                if blank_parent is not None and all(value is None for value in as_objects(columns[blank_parent])):
-                    del columns[blank_parent]
-                columns[path] = [None] * num_rows
-            elif not field.optional:
-                warn(f"fields= names {name!r}, but the rows have only {[name_of(path) for path in columns]}.")
-
-    def _read_field(self, values: Any, path: Path, field: Field) -> Entry | None:
-        if field.meta:
-            return None
-        column = read_column(values, field.dtype)
-        if column is None:
-            if field == Field() or any(value is not None for value in as_objects(values)):
-                _refuse_tensor_options(values, field)
-                return None
-            if field.optional and field.shape is None:
-                return None
-            column = _absent_column(len(values), field, path)
-        present = column.present
-        if present is not None and not field.optional:
-            raise BatchError(
-                "missing or None, but the field is numeric. Fix the row, or allow that with Field(optional=True).",
-                position=int(present.argmin()),
-            )
-        try:
-            ragged, vary = settle(column, field)
-        except BatchError as error:
-            raise among(error, present) from None
-        pad = self._pad_value(path, field)
-        if present is not None:
-            fill_value(pad, ragged.values.dtype)
-            ragged = fill_absent(ragged, present, vary, pad)
-        return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
-
-    def _pad_value(self, path: Path, field: Field) -> float:
-        name = path[-1]
-        if field.pad is not None:
-            return field.pad
-        if name == IDS or (name in DECODER and name != "decoder_attention_mask"):
-            return self.pad_id
-        # Padding counts as special, or code that reads this mask would take it for text.
-        return {LABELS: IGNORE, "special_tokens_mask": 1, "token_type_ids": self.pad_type_id}.get(str(name), 0)
 
 
 def collate(rows: Rows, tokenizer: Any = None, **options: Any) -> Batch:
     """`collate(rows, pad_id=0)` is `Collator(pad_id=0)(rows)`."""
     return Collator(tokenizer, **options)(rows)
-
-
-def _refuse_tensor_options(values: Any, field: Field) -> None:
-    """Objects go to `meta`, unless the field's options only make sense for numbers."""
-    if replace(field, optional=False) != Field():
-        position, value = next((row, value) for row, value in enumerate(as_objects(values)) if value is not None)
-        raise BatchError(
-            f"holds a {type(value).__name__} that is not numbers, but its Field has options for a tensor. "
-            "Convert the values, or use Field(meta=True).",
-            position=position,
-        )
-
-
-def _absent_column(num_rows: int, field: Field, path: Path) -> Column:
-    """A column that no row has. It holds one blank row of the declared shape, which no row points to."""
-    shape = [size or 0 for size in field.shape or ()]
-    dtype = field.dtype or (torch.int64 if path[-1] in (IDS, LABELS) else torch.float32)
-    ragged = Ragged(torch.zeros(int(np.prod(shape)), dtype=dtype), Layout.uniform(1, shape))
-    return Column(ragged, "torch", np.zeros(num_rows, bool))
 
 
 def _apply(objective: Callable[[Batch], Batch], batch: Batch) -> Batch:

@@ -1,5 +1,7 @@
 """Field names that carry a meaning, as Hugging Face models use them."""
 
+from collections.abc import Container
+
 IGNORE = -100
 
 IDS = "input_ids"
@@ -11,3 +13,8 @@ LABEL_ALIASES = ("label", "label_ids")
 PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})
 # The decoder's own sequence, which always pads on the right.
 DECODER = frozenset({"decoder_input_ids", "decoder_attention_mask"})
+
+
+def label_alias(names: Container[str]) -> str | None:
+    """The field that is to be renamed `labels`, if there is one."""
+    return None if LABELS in names else next(filter(names.__contains__, LABEL_ALIASES), None)

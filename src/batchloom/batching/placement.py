@@ -81,9 +81,9 @@ class Placement:
             return self.layout
         return Layout(np.array([[self.layout.shapes[:, 0].sum(), *self.widths[1:]]]))
 
-    def place(self, ragged: Ragged, real: Bools | None = None) -> torch.Tensor:
+    def place(self, ragged: Ragged) -> torch.Tensor:
         stored = Ragged(ragged.values, self._stored()) if self.packed else ragged
-        return stored.pad(self.pad, self.widths, self.left_axes, real)
+        return stored.pad(self.pad, self.widths, self.left_axes)
 
     def extract(self, tensor: torch.Tensor) -> Ragged:
         return Ragged(Ragged.unpad(tensor.detach().cpu(), self._stored(), self.left_axes).values, self.layout)

@@ -1,14 +1,10 @@
-"""One field's Python values (numbers, lists, arrays, tensors) to a column, without a Python step for each number."""
+"""One field's Python values (numbers, lists, arrays, tensors) to a column."""
 
 from __future__ import annotations
 
-import array
-import functools
 import reprlib
-import struct
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -16,6 +12,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.column import Column, numbers_column, row_of
+from batchloom.batching.number_lists import pack_lists
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array, Ints, Layout, offsets_of
 from batchloom.core.ragged import Ragged
@@ -37,8 +34,10 @@ def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
         if len(levels) >= MAX_DEPTH:
             raise BatchError(f"lists nested more than {MAX_DEPTH} deep. {_TO_META}", position=_owner(levels, 0))
         levels.append(np.fromiter(map(len, items), np.int64, len(items)))
-        if (flat := _pack_lists(items)) is not None:
-            return numbers_column(flat, Layout.from_levels(len(values), levels))
+        if (flat := pack_lists(items)) is not None:
+            return numbers_column(
+                flat if flat.itemsize == 8 else flat.astype(np.int64), Layout.from_levels(len(values), levels)
+            )
         items = list(chain.from_iterable(items))
         kinds = set(map(type, items))
 
@@ -50,31 +49,6 @@ def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
     if all(issubclass(kind, _ARRAYS) for kind in kinds) and all(map(_is_numeric_array, items)):
         return _join_arrays(items, levels, len(values))
     return _read_mixed(values)
-
-
-@functools.lru_cache(maxsize=8192)
-def _packer(length: int, code: str) -> Callable[..., bytes]:
-    return struct.Struct(f"{length}{code}").pack
-
-
-def _pack_lists(lists: Sequence[Any]) -> Array | None:
-    """Lists of plain ints or floats in one C call each. Every call checks types, so 2.75 is never cut to 2."""
-    first: Any = next((items[0] for items in lists if items), None)
-    kind = type(first)
-    # The narrower the type, the quicker its converter. Each refuses what does not fit, and the next one is tried.
-    if kind is int and first in (0, 1):
-        with suppress(TypeError, ValueError):
-            return np.frombuffer(b"".join(map(bytearray, lists)), np.uint8).astype(np.int64)
-    if kind is int and first >= 0:
-        with suppress(TypeError, OverflowError):
-            unsigned = array.array("I")
-            deque(map(unsigned.fromlist, lists), maxlen=0)
-            return np.frombuffer(unsigned, "I").astype(np.int64)
-    if kind is int or kind is float:
-        code = "q" if kind is int else "d"
-        with suppress(struct.error, TypeError, ValueError, RuntimeError):
-            return np.frombuffer(bytearray().join([_packer(len(items), code)(*items) for items in lists]), code)
-    return None
 
 
 def _pack_numbers(items: Sequence[Any], kinds: set[type], layout: Layout) -> Array:

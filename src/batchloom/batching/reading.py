@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,7 @@ def raw_columns(rows: Rows, fields: Mapping[str, Field]) -> Iterator[tuple[Path,
 
     def split(path: Path, node: Any) -> Children:
         if not path:
-            return _top_level(node)
+            return top_level(node)
         if fields and field_for(fields, path).meta:
             return None
         return _split_mappings(node) if isinstance(node, list) else _split_struct(node)
@@ -63,19 +63,25 @@ def raw_columns(rows: Rows, fields: Mapping[str, Field]) -> Iterator[tuple[Path,
     return walk(rows, split)
 
 
-def _top_level(rows: Rows) -> Children:
+def top_level(rows: Rows) -> list[tuple[str, Any]]:
     if isinstance(rows, list):
         children = _transpose(rows)
+        names = [name for name, _ in children]
+        are_sound = all(map(isinstance, names, repeat(str)))
     else:
-        children = list(zip(rows.schema.names, map(arrow_values.unwrap, rows.columns), strict=True))
-    names = [name for name, _ in children]
-    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        names = rows.schema.names
+        children = list(zip(names, map(arrow_values.unwrap, rows.columns), strict=True))
+        are_sound = len(set(names)) == len(names)
+    if not are_sound:
         raise BatchError(f"field names must be distinct strings, but they are {reprlib.repr(names)}. Rename them.")
     return children
 
 
 def _transpose(mappings: Sequence[Mapping[Any, Any]]) -> list[tuple[Any, list[Any]]]:
-    return [(key, [row.get(key) for row in mappings]) for key in dict.fromkeys(chain.from_iterable(mappings))]
+    keys: Any = mappings[0].keys()
+    if len(set().union(*mappings)) > len(keys):
+        keys = dict.fromkeys(chain.from_iterable(mappings))
+    return [(key, [row.get(key) for row in mappings]) for key in keys]
 
 
 def _split_mappings(values: list[Any]) -> Children:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,19 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 def windows_of(flat: Array, width: int) -> Array:
     """Every run of `width` values, as a view. NumPy's own `sliding_window_view` takes ten times as long to make."""
     return np.ndarray((len(flat) - width + 1, width), flat.dtype, flat, 0, flat.strides * 2)
+
+
+def length_mask(lengths: Ints, width: int, left: bool) -> Bools:
+    """For each length, that many `True` at the start of `width` places, or with `left` at their end."""
+    size = 1 << width.bit_length()
+    return _masks(size, left)[lengths, slice(size - width, None) if left else slice(width)]
+
+
+@functools.cache
+def _masks(size: int, left: bool) -> Bools:
+    """Row n is the mask of length n: a window onto a run of `True` beside one of `False`, so copied, not compared."""
+    windows = windows_of(np.repeat([not left, left], size), size)
+    return windows if left else windows[::-1]
 
 
 @dataclass(eq=False, slots=True)
@@ -128,8 +142,5 @@ class Layout:
             else:
                 lengths = np.zeros(real.shape, np.int64)
                 lengths[real] = self.levels[axis]
-            # Each row of the mask is a window onto one run of True beside one of False: a copy, with no comparing.
-            step = np.zeros(2 * width, bool)
-            step[slice(width, None) if axis in left_axes else slice(width)] = True
-            real = windows_of(step, width)[lengths if axis in left_axes else width - lengths]
+            real = length_mask(lengths, int(width), axis in left_axes)
         return real

@@ -57,32 +57,22 @@ class Ragged:
         return cls(as_tensor(flat, padded.dtype), layout)
 
     def pad(
-        self,
-        fill: float = 0,
-        widths: Sequence[int] | None = None,
-        left_axes: Collection[int] = (),
-        real: Bools | None = None,
+        self, fill: float = 0, widths: Sequence[int] | None = None, left_axes: Collection[int] = ()
     ) -> torch.Tensor:
-        """One tensor of shape `(rows, *widths)`. It shares memory with `values` when no row needs padding.
-
-        `real` is the layout's mask, for a caller that has it already.
-        """
+        """One tensor of shape `(rows, *widths)`. It shares memory with `values` when no row needs padding."""
         layout, dtype = self.layout, self.values.dtype
         widths = layout.widths() if widths is None else widths
         shape = (len(layout.shapes), *widths)
         if self.values.numel() == math.prod(shape):
             return self.values.view(shape)
-        flat = as_numpy(self.values)
-        padded = np.empty(shape, flat.dtype)
-        padded[...] = fill_value(fill, dtype) if fill else 0
-        if _copies_by_block(layout, widths):
-            for box, row in _blocks(flat, layout, widths, left_axes):
-                padded[box] = row
-        elif real is not None:
-            padded[real] = flat
-        elif flat.size:
+        flat, filler = as_numpy(self.values), fill_value(fill, dtype) if fill else 0
+        if flat.size and not _copies_by_block(layout, widths):
             depth = layout.padded_depth(widths)
-            padded[layout.mask(widths[:depth], left_axes)] = flat.reshape(-1, *widths[depth:])
+            real = layout.mask(widths[:depth], left_axes)
+            return as_tensor(pad_flat(flat.reshape(-1, *widths[depth:]), real, filler, flat.dtype), dtype)
+        padded = np.full(shape, filler, flat.dtype)
+        for box, row in _blocks(flat, layout, widths, left_axes) if flat.size else ():
+            padded[box] = row
         return as_tensor(padded, dtype)
 
     @cached_property
@@ -119,23 +109,32 @@ class Ragged:
         return items
 
 
-class Windows:
-    """`take` and `pad` in one step, for a long column of flat rows from which many batches are drawn.
+def pad_flat(values: Array, real: Bools, fill: Any, dtype: Any) -> Array:
+    """`values` at the real positions, in order, and `fill` at the others."""
+    padded = (np.empty if fill else np.zeros)(real.shape + values.shape[1:], dtype)
+    if fill:
+        padded.fill(fill)
+    padded[real] = values
+    return padded
 
-    A padded row is a window onto the flat values that starts (or ends) where the row does, with the rest blanked.
+
+def pad_spans(values: Array, starts: Ints, lengths: Ints, real: Bools, fill: Any, dtype: Any, left: bool) -> Array:
+    """`pad_flat` of rows that lie anywhere in a long column.
+
+    A padded row is a window onto the column that starts (or ends) where the row does, with the rest blanked.
     """
-
-    def __init__(self, values: Array, offsets: Ints, widest: int, dtype: Any) -> None:
-        margin = np.zeros(widest, values.dtype)
-        self._values, self._dtype = np.concatenate([margin, values, margin]), dtype
-        self._starts, self._ends = offsets[:-1] + widest, offsets[1:] + widest
-
-    def pad(self, indices: Ints, padding: Bools, fill: float, left: bool) -> Array:
-        width = padding.shape[1]
-        windows = windows_of(self._values, width)
-        padded = windows[self._ends[indices] - width if left else self._starts[indices]].astype(self._dtype, copy=False)
-        np.copyto(padded, fill, casting="unsafe", where=padding)
-        return padded
+    width = real.shape[1]
+    firsts = starts + lengths - width if left else starts
+    if (left and firsts.item(firsts.argmin()) < 0) or firsts.item(firsts.argmax()) + width > len(
+        values
+    ):  # It would pass an end.
+        return pad_flat(values[ranges(starts, lengths)], real, fill, dtype)
+    padded: Array = windows_of(values, width)[firsts]
+    if not fill and values.dtype.kind == "i":
+        return np.multiply(padded, real, out=padded).astype(dtype, copy=False)
+    padded = padded.astype(dtype, copy=False)
+    np.copyto(padded, fill, where=~real)
+    return padded
 
 
 def fill_value(fill: float, dtype: torch.dtype) -> Array:

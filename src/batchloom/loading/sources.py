@@ -20,7 +20,7 @@ from batchloom.core.tree import Children, Path, walk
 # Taking rows from one chunk is several times quicker, so smaller tables are copied into one. Larger ones stay where
 # they are, which is usually a memory-mapped file.
 _COMBINE_BELOW_BYTES = 256 * 2**20
-_COPY_BLOCK_ROWS = 4096
+_COPY_BLOCK_ROWS, _FEW_CHUNKS = 4096, 16
 
 
 class IndexedRows:
@@ -181,7 +181,12 @@ def _open_dataset(dataset: Any) -> IndexedRows:
     if dataset.data.table.get_total_buffer_size() * share >= _COMBINE_BELOW_BYTES:
         return DatasetRows(arrow)
     blocks = range(0, max(len(dataset), 1), _COPY_BLOCK_ROWS)
-    return ArrowRows(pa.concat_tables(arrow[start : start + _COPY_BLOCK_ROWS].combine_chunks() for start in blocks))
+    return ArrowRows(pa.concat_tables(_in_few_chunks(arrow[start : start + _COPY_BLOCK_ROWS]) for start in blocks))
+
+
+def _in_few_chunks(table: pa.Table) -> pa.Table:
+    """After `shuffle` or `select`, each row is a chunk of its own, which takes more memory than its values."""
+    return table.combine_chunks() if table.num_columns and table.column(0).num_chunks > _FEW_CHUNKS else table
 
 
 def _needs_decoding(features: Any) -> bool:

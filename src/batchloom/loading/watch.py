@@ -21,6 +21,7 @@ class Watch:
     def __init__(self, collator: Any) -> None:
         self._fields: Mapping[str, Field] = getattr(collator, "fields", {})
         self._first_row_with: dict[tuple[frozenset[Path], frozenset[Path]], int] = {}
+        self._last_read: dict[Path, bool] | None = None
         self.truncated_rows = 0
         self._first_truncated: int | None = None
 
@@ -31,13 +32,11 @@ class Watch:
             first = min(batch.row_ids[position] for position in batch.truncated_rows)
             self._first_truncated = first if self._first_truncated is None else min(first, self._first_truncated)
             self.truncated_rows += len(batch.truncated_rows)
-        read = [placement for placement in batch.known_placements.values() if placement.source is not None]
         # Lists that are all empty could be of anything, strings included.
-        names = (
-            frozenset(p.source for p in read if p.source),
-            frozenset(p.source for p in read if p.source and 0 not in p.widths),
-        )
-        self._compare(names, batch.row_ids[0])
+        read = {p.source: 0 not in p.widths for p in batch.known_placements.values() if p.source}
+        if read != self._last_read:
+            self._last_read = read
+            self._compare((frozenset(read), frozenset(filter(read.get, read))), batch.row_ids[0])
 
     def _compare(self, names: tuple[frozenset[Path], frozenset[Path]], row: int) -> None:
         if names not in self._first_row_with:

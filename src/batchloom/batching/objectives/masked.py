@@ -75,7 +75,7 @@ class MaskedLM(Masking):
             starts = self._word_starts(batch, tokens, may_hide).reshape(-1)
             by_word = draws[np.flatnonzero(starts)[starts.cumsum() - 1]]
         limit = round(self.rate * 2**32)
-        chosen = np.flatnonzero(may_hide.reshape(-1) & (by_word < np.uint32(limit) if limit < 2**32 else True))
+        chosen = (may_hide.reshape(-1) & (by_word < np.uint32(limit) if limit < 2**32 else True)).nonzero()[0]
         # Among the chosen, the draws are again uniform, below the limit.
         fate = by_word[chosen] / max(limit, 1)
         shown = np.where(fate < self.mask_share, self.mask_id or 0, tokens.ids.take(chosen))

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IGNORE, LABELS
+from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective, attended, put
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import BatchError
@@ -47,19 +47,27 @@ class Tokens:
 
     def draws(self, row_keys: Bits) -> NDArray[np.uint32]:
         """32 random bits for each position, from its row's key and its place. The steps are MurmurHash3's last."""
-        bits: NDArray[np.uint32] = row_keys.astype(np.uint32)[:, None] ^ _by_place(self.width)[self.places].astype(
-            np.uint32
-        )
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-            bits ^= bits >> np.uint32(shift)
+        # The first step can act on each of the two alone, which spares two passes over the batch.
+        bits: NDArray[np.uint32] = _folded(row_keys)[:, None] ^ _folded_by_place(self.width)[self.places]
+        for factor, shift in ((0x85EBCA6B, 13), (0xC2B2AE35, 16)):
             bits *= np.uint32(factor)
-        bits ^= bits >> np.uint32(16)
+            bits ^= bits >> np.uint32(shift)
         return bits
 
 
 @functools.lru_cache(maxsize=256)
 def _by_place(width: int) -> Bits:
     return scramble(np.arange(width, dtype=np.uint64)) | np.uint64(1)
+
+
+def _folded(keys: Bits) -> NDArray[np.uint32]:
+    low = keys.astype(np.uint32)
+    return low ^ low >> np.uint32(16)
+
+
+@functools.lru_cache(maxsize=256)
+def _folded_by_place(width: int) -> NDArray[np.uint32]:
+    return _folded(_by_place(width))
 
 
 class Masking(Objective):
@@ -106,7 +114,8 @@ class Masking(Objective):
             raise self._needs("a mask token", "mask_id")
         tokens = Tokens(batch, *self.tokens(batch))
         self.per_token(batch, LABELS)
-        may_hide = tokens.real & _all_but(self.special_ids or ()).take(tokens.ids, mode="clip")
+        may_hide = _all_but(self.special_ids or ()).take(tokens.ids, mode="clip")
+        may_hide &= tokens.real
         if (special := batch.pop("special_tokens_mask", None)) is not None:
             may_hide &= special.numpy() == 0
         return tokens, may_hide, self._row_keys(tokens)
@@ -120,11 +129,11 @@ class Masking(Objective):
 
     def hide(self, batch: Batch, tokens: Tokens, chosen: Ints, shown: Ints | int) -> None:
         """Make the tokens at these flat positions the targets, and put `shown` in their place."""
-        ids, labels = tokens.ids.copy(), np.full(tokens.ids.shape, IGNORE, np.int64)
-        labels.put(chosen, ids.take(chosen))
-        ids.put(chosen, shown)
-        batch["input_ids"] = torch.from_numpy(ids)
-        put(batch, LABELS, torch.from_numpy(labels), tokens.placement, IGNORE)
+        ids, labels = tokens.ids.flatten(), np.empty(tokens.ids.size, np.int64)
+        labels.fill(IGNORE)
+        labels[chosen], ids[chosen] = ids[chosen], shown
+        batch[IDS] = torch.from_numpy(ids.reshape(tokens.ids.shape))
+        put(batch, LABELS, torch.from_numpy(labels.reshape(tokens.ids.shape)), tokens.placement, IGNORE)
 
 
 @functools.lru_cache(maxsize=16)
