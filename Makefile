@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-models test-install test-slow lint bench
+VERSIONS := oldest transformers-4
+
+.PHONY: demo test test-models test-versions test-install test-slow lint bench
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -12,6 +14,9 @@ test: .venv/installed-dev
 
 test-models: .venv/installed-dev
 	$(BIN)/pytest -q -m real_model
+
+test-versions: .venv/installed-dev $(VERSIONS:%=.venv-%/installed)
+	for venv in $(VERSIONS:%=.venv-%) .venv; do $$venv/bin/pytest -q tests/hosts || exit 1; done
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -q -m install
@@ -38,4 +43,10 @@ bench: .venv/installed
 
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv-%/installed: tests/versions/%.txt pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable '.[datasets,accelerate,lightning]' pytest pytest-timeout
 	touch $@

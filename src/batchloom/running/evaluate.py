@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +12,7 @@ import torch
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.loading.sizes import Lengths
-from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT
+from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.running.axes import Declared
 from batchloom.running.engine import Choice, Request, Step
@@ -21,7 +20,8 @@ from batchloom.running.fingerprint import fingerprint
 from batchloom.running.loss import LossFunction
 from batchloom.running.metrics import Metrics
 from batchloom.running.run import Options, Run, kept_names
-from batchloom.running.sinks import InMemory, OnDisk, Sink
+from batchloom.running.sinks import InMemory, OnDisk, Sink, conclude
+from batchloom.running.tally import Tally
 
 
 def evaluate(
@@ -86,7 +86,6 @@ def evaluate(
         overwrite: Start over, whatever results `out` holds.
         memory_limit: Without `out`, kept values past this many bytes move to a temporary folder.
     """
-    started = time.perf_counter()
     scorer = Metrics(metrics)
     request = Request(
         kept_names(keep or ()), loss is not False, loss or None, bool(scorer.objects), predictions, targets
@@ -109,19 +108,22 @@ def evaluate(
     lockstep = Lockstep(Ranks(group, alone=not distributed))
     with lockstep.guard():
         run = Run(model, data, collator, request, options, lockstep)
-        sink: Sink = InMemory(scorer, memory_limit, lockstep)
+        sink: Sink = InMemory(scorer, Keeper(memory_limit), lockstep)
         if out is not None:
-            sink = OnDisk(Path(out).absolute(), overwrite, scorer, run, lambda: fingerprint(run, request, options))
-        with sink, run.borrowed.active():
-            for ends_window in run.batches(sink.add, sink.done):
-                if ends_window:
-                    sink.end_window()
-            contents, tally, scorer = sink.collect()
-            results = Results(contents)
-            results.metrics.update(tally.metrics())
-            scorer.finish(results)
-            results.stats.update(tally.stats(run.window), seconds=time.perf_counter() - started)
-            sink.finish(contents, results)
-        lockstep.settle()
+            sink = OnDisk(
+                Path(out).absolute(), overwrite, scorer, lockstep, lambda: fingerprint(run, request, options), run
+            )
+        results, tally = complete(run, sink)
     tally.report(run.window if stride is None else None)
     return results
+
+
+def complete(run: Run, sink: Sink) -> tuple[Results, Tally]:
+    """Run every batch into the sink. Call it inside the guard of the run's lockstep."""
+    with sink, run.borrowed.active():
+        for ends_window in run.batches(sink.add, sink.done):
+            if ends_window:
+                sink.end_window()
+        finished = conclude(sink, run.started, run.window)
+    run.lockstep.settle()
+    return finished

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -36,19 +37,19 @@ from batchloom.running.work import MakeWork, Work, for_evaluation
 
 @dataclass(frozen=True)
 class Options:
-    step: Step | None
-    axes: Declared | None
-    check: bool
-    context: int | None
-    stride: int | None
-    max_tokens: int | None
-    batch_size: int | None
-    lengths: Lengths
-    device: torch.device | str | int | None
-    dtype: torch.dtype | None
-    num_workers: int
-    progress: bool | None
-    sharded: bool | None
+    step: Step | None = None
+    axes: Declared | None = None
+    check: bool = True
+    context: int | None = None
+    stride: int | None = None
+    max_tokens: int | None = None
+    batch_size: int | None = None
+    lengths: Lengths = None
+    device: torch.device | str | int | None = None
+    dtype: torch.dtype | None = None
+    num_workers: int = 0
+    progress: bool | None = None
+    sharded: bool | None = None
 
 
 def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
@@ -95,6 +96,7 @@ class Run:
         lockstep: Lockstep,
         window: Callable[[], int] | None = None,
     ) -> None:
+        self.started = time.perf_counter()
         require_positive(max_tokens=options.max_tokens, batch_size=options.batch_size)
         check_declared(options.axes or {})
         source = open_source(data)

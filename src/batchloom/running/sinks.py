@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -36,8 +37,8 @@ _LARGE_SCORES_BYTES_A_ROW = 2**20
 class InMemory:
     done: Bools | None = None
 
-    def __init__(self, metrics: Metrics, memory_limit: int, lockstep: Lockstep) -> None:
-        self._metrics, self._keeper, self._tally = metrics, Keeper(memory_limit), Tally()
+    def __init__(self, metrics: Metrics, keeper: Keeper, lockstep: Lockstep) -> None:
+        self._metrics, self._keeper, self._tally = metrics, keeper, Tally()
         self._lockstep, self._unsent = lockstep, deque[Chunk]()
         self._merges = lockstep.ranks.size > 1 and metrics.merge
 
@@ -93,10 +94,17 @@ class OnDisk:
     done: Bools | None = None
 
     def __init__(
-        self, folder: Path, overwrite: bool, metrics: Metrics, run: Run, fingerprint: Callable[[], dict[str, Any]]
+        self,
+        folder: Path,
+        overwrite: bool,
+        metrics: Metrics,
+        lockstep: Lockstep,
+        fingerprint: Callable[[], dict[str, Any]],
+        run: Run | None,
     ) -> None:
+        """Without a `run`, whose rows could be passed over, the folder's earlier results are refused."""
         self._folder, self._overwrite, self._metrics = folder, overwrite, metrics
-        self._run, self._fingerprint = run, fingerprint
+        self._lockstep, self._run, self._fingerprint = lockstep, run, fingerprint
         self._stream: StreamCheck | None = None
         self._store: Store | None = None
         self._tried_metrics = False
@@ -109,7 +117,7 @@ class OnDisk:
             raise cannot_write(self._folder, error) from error
 
     def __enter__(self) -> None:
-        lockstep = self._run.lockstep
+        lockstep = self._lockstep
         try:
             with self._writing():
                 self._store = None if lockstep.ranks.rank else Store(self._folder, self._overwrite)
@@ -117,7 +125,7 @@ class OnDisk:
             ours, begun = self._fingerprint(), None
             if self._store is not None:
                 with self._writing():
-                    self._store.begin(ours, lambda theirs: compare(theirs, ours, self._folder))
+                    self._store.begin(ours, lambda theirs: self._compare(theirs, ours))
                 manifest = self._store.manifest
                 begun = [
                     manifest.run,
@@ -131,7 +139,7 @@ class OnDisk:
                 self.done = np.zeros(max(shard.row_ids.max() for shard in self._shards) + 1, bool)
                 for shard in self._shards:
                     self.done[shard.row_ids] = True
-            if isinstance(self._run.source, Stream):
+            if self._run is not None and isinstance(self._run.source, Stream):
                 notes = (notes for shard in self._shards for _, _, notes in batches_in(shard.table))
                 part = lockstep.ranks.rank if self._run.sharded else None
                 self._stream = StreamCheck(self._run.source, notes, self._rows_before, self._folder, part)
@@ -142,9 +150,14 @@ class OnDisk:
         numbers = itertools.count(first_number + lockstep.ranks.rank, lockstep.ranks.size)
         self._writer = ShardWriter(self._folder, run_name, numbers, durable=True)
 
+    def _compare(self, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+        if self._run is None:
+            raise BatchError(f"{self._folder} holds results already. Choose another folder, or pass overwrite=True.")
+        compare(theirs, ours, self._folder)
+
     def _require_one_folder(self) -> None:
         """Rank 0 makes a file with a new name. An old copy of the folder on another machine cannot have it."""
-        lockstep = self._run.lockstep
+        lockstep = self._lockstep
         if lockstep.ranks.size == 1:
             return
         with self._writing(), temporary_file(self._folder) as mark:
@@ -184,7 +197,7 @@ class OnDisk:
 
     def collect(self) -> tuple[Contents, Tally, Metrics]:
         self._writer.close()
-        written = self._run.lockstep.share([shard.file.name for shard in self._writer.shards])
+        written = self._lockstep.share([shard.file.name for shard in self._writer.shards])
         self._shards += self._named(itertools.chain(*written))
         tally, scored = Tally(), []
         for shard in self._shards:
@@ -212,7 +225,7 @@ class OnDisk:
                 self._writer.close()
         finally:
             self._release()
-        if isinstance(error, KeyboardInterrupt) and self._run.lockstep.ranks.size > 1:
+        if isinstance(error, KeyboardInterrupt) and self._lockstep.ranks.size > 1:
             error.args = (f"{self._folder} holds the finished rows. Run the same call again to resume.",)
         elif isinstance(error, KeyboardInterrupt):
             rows = self._writer.rows_written + (0 if self.done is None else int(self.done.sum()))
@@ -220,3 +233,14 @@ class OnDisk:
 
 
 Sink = InMemory | OnDisk
+
+
+def conclude(sink: Sink, started: float, window: tuple[int, int] | None) -> tuple[Results, Tally]:
+    """After the last batch: the results, with their metrics and stats."""
+    contents, tally, scorer = sink.collect()
+    results = Results(contents)
+    results.metrics.update(tally.metrics())
+    scorer.finish(results)
+    results.stats.update(tally.stats(window), seconds=time.perf_counter() - started)
+    sink.finish(contents, results)
+    return results, tally

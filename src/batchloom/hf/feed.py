@@ -1,0 +1,155 @@
+"""Where each column of a dataset goes: to the collator, on to the model, or only to the metric."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from batchloom.batching.collator import Collator
+from batchloom.batching.field import Field
+from batchloom.batching.names import LABEL_ALIASES, LABELS
+from batchloom.batching.objectives.base import Objective
+from batchloom.core.model import parameters_of, unwrap
+from batchloom.core.tree import walk
+from batchloom.hf.host import has_own_loss, is_from
+from batchloom.loading.sources import is_instance
+
+_READ_BY_STOCK_COLLATORS = ("special_tokens_mask", "offset_mapping", "chinese_ref")
+
+
+class Feed:
+    """The rows and the collator behind one of the host's loaders.
+
+    Which columns a model takes is read off that loader, since subclasses choose them through private methods.
+    """
+
+    def __init__(self, trainer: Any, loader: Any, rows: Any) -> None:
+        self.rows, self.collator = rows, trainer.data_collator
+        self._taken: Collection[str] | None = None
+        self._removed: Collection[str] = ()
+        if isinstance(loader.collate_fn, RemoveColumnsCollator):
+            self._taken = loader.collate_fn.signature_columns
+        elif trainer.args.remove_unused_columns and is_instance(rows, "datasets", "Dataset"):
+            self._removed = set(rows.column_names) - set(loader.dataset.column_names)
+            if rows.format["type"] == "custom":  # The transform must get the columns that the host would give it.
+                self.rows, self._removed = loader.dataset, ()
+        elif isinstance(self.collator, Collator) or is_from(self.collator, "transformers"):
+            self._taken = _named_inputs(trainer)
+        self._also_read = _also_read(self.collator, trainer.args.remove_unused_columns)
+
+    def takes(self, column: str) -> bool:
+        """Whether the model gets the column."""
+        return column not in self._removed and (self._taken is None or column in self._taken)
+
+    def reads(self, column: str) -> bool:
+        """Whether the collator gets the column."""
+        return self._also_read is None or column in self._also_read or self.takes(column)
+
+    def peek(self, count: int) -> list[Any]:
+        """The first rows. A stream that can be read only once gets them back."""
+        if not is_stream(self.rows):
+            return [self.rows[row] for row in range(min(count, len(self.rows)))]
+        rest = iter(self.rows)
+        head = [copy.copy(row) for row in islice(rest, count)]
+        self.rows = _Peeked(self.rows, chain(head, rest))
+        return head
+
+    def narrowed(self, carried: Collection[str] = ()) -> Any:
+        """The rows, without columns that would be decoded for nothing."""
+        if not is_instance(self.rows, "datasets", "Dataset") or self.rows.format["type"] == "custom":
+            return self.rows
+        unread = [name for name in self.rows.column_names if not self.reads(name) and name not in carried]
+        return self.rows.remove_columns(unread) if unread else self.rows
+
+    def carried(self, row: Any) -> list[str]:
+        """The columns of text and plain numbers that the model does not get. Pictures and sound would fill memory."""
+        if not isinstance(row, Mapping):
+            return []
+        return [
+            name
+            for name, value in row.items()
+            if (leaves := [leaf for _, leaf in walk(value)])
+            and all(map(_is_plain, leaves))
+            and (not self.takes(name) or any(isinstance(leaf, str) for leaf in leaves))
+        ]
+
+    def evaluating(self, collator: Any, row: Any, carried: Collection[str]) -> Any:
+        """A collator that puts the carried columns aside, for rows like this one."""
+        if not isinstance(collator, Collator):
+            return Filtered(collator, self, carried)
+        aside = [name for name in row if not self.reads(name) or (name in carried and name not in collator.fields)]
+        aside = [name for name in aside if not (self._also_read is None or name in self._also_read)]
+        collator = copy.copy(collator)
+        collator.fields = collator.fields | dict.fromkeys(aside, Field(meta=True, optional=True))
+        return collator
+
+
+class _Peeked:
+    def __init__(self, rows: Iterable[Any], begun: Iterator[Any]) -> None:
+        self._rows, self._begun = rows, [begun]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begun.pop() if self._begun else iter(self._rows)
+
+
+def is_stream(rows: Any) -> bool:
+    return isinstance(rows, IterableDataset) or not hasattr(rows, "__len__")
+
+
+class Filtered:
+    """A collator that gets only the columns which it reads, and gives only those which the model takes."""
+
+    def __init__(self, collator: Callable[[Any], Any], feed: Feed, carried: Collection[str] = ()) -> None:
+        self.collator, self._feed, self._carried = collator, copy.copy(feed), carried
+        self._feed.rows = None  # Workers get the rows once, as the loader's dataset.
+
+    def __getattr__(self, name: str) -> Any:
+        """A loader plans by the collator's options."""
+        return getattr(vars(self).get("collator"), name)
+
+    def __call__(self, rows: list[Any]) -> Any:
+        if not all(isinstance(row, Mapping) for row in rows):
+            return self.collator(rows)
+        columns = {name for row in rows for name in row}
+        read = set(filter(self._feed.reads, columns))
+        batch = self.collator([{name: value for name, value in row.items() if name in read} for row in rows])
+        if isinstance(batch, Mapping):
+            for name in [name for name in batch if name in read and not self._feed.takes(name)]:
+                del batch[name]  # type: ignore[attr-defined]
+            for name in self._carried:
+                batch.setdefault(name, [row.get(name) for row in rows])  # type: ignore[attr-defined]
+        return batch
+
+
+def _named_inputs(trainer: Any) -> set[str] | None:
+    """With `remove_unused_columns=False`: the model's inputs, unless the user's own code may want other columns."""
+    model = unwrap(trainer.model)
+    named, has_kwargs = parameters_of(model.forward)
+    if has_own_loss(trainer) or (has_kwargs and not is_from(type(model), "transformers")):
+        return None
+    return {*named, *trainer.label_names, LABELS, *LABEL_ALIASES, *(("shift_labels", "position_ids") * has_kwargs)}
+
+
+def _also_read(collator: Any, host_removes_columns: bool) -> set[str] | None:
+    """What a collator reads besides the model's inputs; `None` for a user's objective, which may read anything."""
+    if not isinstance(collator, Collator):
+        return set(() if host_removes_columns else _READ_BY_STOCK_COLLATORS)
+    if collator.objective is None:
+        return {name.partition(".")[0] for name in collator.fields}
+    if not isinstance(collator.objective, Objective):
+        return None
+    own = getattr(collator.objective, "completion_mask", "special_tokens_mask")
+    return {own, *(name.partition(".")[0] for name in collator.fields)}
+
+
+def _is_plain(leaf: Any) -> bool:
+    if isinstance(leaf, (torch.Tensor, np.ndarray)):
+        return not leaf.ndim
+    return leaf is None or isinstance(leaf, (str, int, float, list, tuple, dict, np.generic))

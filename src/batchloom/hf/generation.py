@@ -1,0 +1,90 @@
+"""`predict_with_generate`: the trainer's generation options as a step, with ids laid out as the stock loop has them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS, LABELS, MASK
+from batchloom.core.errors import BatchError
+from batchloom.core.model import config_value
+from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
+from batchloom.running.generate import Generate
+
+# What transformers generates where no length is set. Version 4 also has this as every model's `max_length`.
+_DEFAULT_NEW_TOKENS = 20
+
+
+class HostGenerate(Generate):
+    """`predictions` are the `sequences` after what came before them: the prompt, or the decoder's start token."""
+
+    axes = MappingProxyType(dict.fromkeys(("sequences", PREDICTIONS, LABEL_IDS, INPUTS, LOSSES), ("row",)))
+
+    def __init__(self, trainer: Any, options: Mapping[str, Any], losses: torch.Tensor | None) -> None:
+        """`losses` has each dataset row's, to hand on beside its predictions."""
+        args, config = trainer.args, trainer.model.generation_config
+        options = {name: value for name, value in options.items() if value is not None and name != "synced_gpus"}
+        config = options.get("generation_config", config)
+        if getattr(args, "generation_num_beams", None) is not None:
+            options.setdefault("num_beams", args.generation_num_beams)
+        own_length = None if config.max_length == _DEFAULT_NEW_TOKENS else config.max_length
+        length = options.pop("max_length", None) or getattr(args, "generation_max_length", None) or own_length
+        new_tokens = options.pop("max_new_tokens", None) or config.max_new_tokens
+        self._is_seq2seq = bool(config_value(trainer.model, "is_encoder_decoder"))
+        self._max_length = None if new_tokens or self._is_seq2seq else length
+        self._trainer, self._losses, self.prediction_names = trainer, losses, [PREDICTIONS]
+        super().__init__(new_tokens or (length - 1 if length else _DEFAULT_NEW_TOKENS), seed=args.seed, **options)
+
+    def __call__(self, model: Any, batch: Batch) -> dict[str, list[Any]]:
+        prompts = self._prompts(model, batch)
+        sequences = self._sequences(model, batch, prompts)
+        labels = _by_row(batch, LABELS)
+        predictions = [
+            [torch.cat([prompt, one]) for one in own] if isinstance(own, list) else torch.cat([prompt, own])
+            for prompt, own in zip(prompts, sequences, strict=True)
+        ]
+        if (preprocess := self._trainer.preprocess_logits_for_metrics) is not None:
+            rows = zip(predictions, labels or [None] * len(prompts), strict=True)
+            predictions = [preprocess(own[None], None if label is None else label[None])[0] for own, label in rows]
+        inputs = INPUTS in self._trainer.args.include_for_metrics and _by_row(batch, model.main_input_name)
+        losses = [] if self._losses is None else list(self._losses[batch.row_ids])
+        outputs = {PREDICTIONS: predictions, LABEL_IDS: labels, INPUTS: inputs or [], LOSSES: losses}
+        return {"sequences": sequences, **outputs}
+
+    def _sequences(self, model: Any, batch: Batch, prompts: list[torch.Tensor]) -> list[Any]:
+        if self._max_length is None:
+            return super().__call__(model, batch)["sequences"]
+        # `max_length` counts the prompt, so rows of different lengths have different room.
+        lengths = np.array(list(map(len, prompts)))
+        sequences: list[Any] = [None] * len(prompts)
+        for length in np.unique(lengths).tolist():
+            positions = np.flatnonzero(lengths == length).tolist()
+            if length >= self._max_length:
+                problem = f"{length} tokens leave no room within max_length={self._max_length}. Pass max_new_tokens=."
+                raise BatchError(problem, field=IDS, position=positions[0])
+            step = copy.copy(self)
+            step.max_new_tokens = self._max_length - length
+            made = Generate.__call__(step, model, batch.select(positions))["sequences"]
+            for position, own in zip(positions, made, strict=True):
+                sequences[position] = own
+        return sequences
+
+    def _prompts(self, model: Any, batch: Batch) -> list[torch.Tensor]:
+        if self._is_seq2seq:
+            starts = (self.setting(model, "decoder_start_token_id"), self.setting(model, "bos_token_id"))
+            return [torch.tensor([id_ for id_ in starts if id_ is not None][:1], dtype=torch.int64)] * batch.num_rows
+        ids, masks = _by_row(batch, IDS), _by_row(batch, MASK)
+        return [own[mask != 0] for own, mask in zip(ids, masks, strict=True)] if masks else ids
+
+
+def _by_row(batch: Batch, name: str) -> list[torch.Tensor]:
+    if (found := batch.placed(name)) is None:
+        return []
+    cells = found[1].extract(found[0].cpu())
+    return [cells[row] for row in range(batch.num_rows)]

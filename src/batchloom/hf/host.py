@@ -1,0 +1,40 @@
+"""Questions about a trainer: what its subclasses have changed, and how its model is spread over processes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def overrides(trainer: Any, method: str, after: type | None = None) -> bool:
+    """Whether a class other than the stock trainers and batchloom's defines the method; or one of the bases `after`."""
+    kinds = type(trainer).__mro__
+    owners = (kind for kind in kinds[kinds.index(after) if after else 0 :] if method in vars(kind))
+    return method in vars(trainer) or any(not is_from(kind, "transformers", "batchloom") for kind in owners)
+
+
+def is_from(kind: Any, *packages: str) -> bool:
+    return str(getattr(kind, "__module__", "")).partition(".")[0] in packages
+
+
+def has_own_loss(trainer: Any) -> bool:
+    """Whether anything but the model has a say in the loss."""
+    changed = overrides(trainer, "compute_loss") or overrides(trainer, "prediction_step")
+    return changed or trainer.compute_loss_func is not None or trainer.label_smoother is not None
+
+
+def shares_rows_between_ranks(trainer: Any) -> bool:
+    """Whether several ranks work on one row, as under tensor or context parallelism."""
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    return getattr(config, "non_data_parallel_size", 1) > 1 or (getattr(trainer.model, "tp_size", None) or 1) > 1
+
+
+def needs_equal_steps(trainer: Any) -> str | None:
+    """The name of a set-up under which no rank may run the model without the others."""
+    state = trainer.accelerator.state
+    if trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3:
+        return "DeepSpeed ZeRO-3"
+    if trainer.is_fsdp_enabled and getattr(state.fsdp_plugin, "fsdp_version", 1) != 2:
+        return "FSDP1"
+    if trainer.args.device.type == "xla":
+        return "XLA"
+    return "tensor or context parallelism" if shares_rows_between_ranks(trainer) else None

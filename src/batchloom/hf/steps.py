@@ -1,0 +1,118 @@
+"""The trainer's own way from a batch to a loss and predictions, as a step of `evaluate`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IGNORE, LABELS
+from batchloom.core.model import config_value, unwrap
+from batchloom.hf.host import overrides
+from batchloom.hf.weighting import scored_count
+from batchloom.running.cpu_kernels import quick_kernels
+from batchloom.running.outputs import is_cache, is_empty
+
+# Kept beside the model's own outputs, under the names that an `EvalPrediction` has for them.
+PREDICTIONS, LABEL_IDS, INPUTS, LOSSES = "predictions", "label_ids", "inputs", "losses"
+
+
+class HostStep:
+    """Returns the loss, the logits to recompute it from, and what the stock loop would collect.
+
+    Args:
+        hidden: Fields and meta fields that the model must not get.
+        predicts: Whether predictions are wanted, and not only the loss.
+
+    Attributes:
+        prediction_names: The outputs that make up the predictions, known after the first call.
+    """
+
+    def __init__(self, trainer: Any, hidden: Collection[str], ignore_keys: list[str] | None, predicts: bool) -> None:
+        self._trainer, self._hidden, self._ignore_keys, self._predicts = trainer, hidden, ignore_keys, predicts
+        self._passes_meta = False
+        self._kernels = quick_kernels(trainer.model)
+        self._is_subclasses = overrides(trainer, "prediction_step")
+        self.prediction_names: list[str] = []
+
+    def with_lists(self) -> None:
+        """Hand on the lists that another collator made, as the stock loop does."""
+        self._passes_meta = True
+
+    def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
+        trainer = self._trainer
+        given = {**batch, **(batch.meta if self._passes_meta else {})}
+        inputs = {name: value for name, value in given.items() if name not in self._hidden}
+        # As in the stock loop, only the model's forward runs under mixed precision.
+        with torch.autocast(trainer.args.device.type, enabled=False):
+            with self._kernels(), trainer.compute_loss_context_manager():
+                loss, outputs, labels = (self._subclasses if self._is_subclasses else self._stock)(model, inputs)
+            returned = {name: value for name, value in outputs.items() if self._predicts or name == "logits"}
+            if self._predicts:
+                self.prediction_names = [name for name in outputs if name not in self._ignored()]
+                if trainer.preprocess_logits_for_metrics is not None and self.prediction_names:
+                    whole = one_or_tuple([outputs[name] for name in self.prediction_names])
+                    returned[PREDICTIONS] = trainer.preprocess_logits_for_metrics(whole, labels)
+                    self.prediction_names = [PREDICTIONS]
+        if self._predicts:
+            wants_inputs = INPUTS in trainer.args.include_for_metrics
+            returned[LABEL_IDS] = labels
+            returned[INPUTS] = batch[getattr(model, "main_input_name", "input_ids")] if wants_inputs else None
+        return {**returned, "loss": loss}
+
+    def _ignored(self) -> list[str]:
+        if self._ignore_keys is not None:
+            return self._ignore_keys
+        return config_value(self._trainer.model, "keys_to_ignore_at_inference") or []
+
+    def _subclasses(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        loss, predictions, labels = self._trainer.prediction_step(model, inputs, False, ignore_keys=self._ignore_keys)
+        return loss, {} if predictions is None else _named(predictions), labels
+
+    def _stock(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        trainer, names = self._trainer, self._trainer.label_names
+        has_labels = bool(names) and all(inputs.get(name) is not None for name in names)
+        labels, loss = one_or_tuple([inputs[name] for name in names]) if has_labels else None, None
+        if has_labels or (not names and inputs.get("return_loss", trainer.can_return_loss)):
+            count = torch.tensor(max(scored_count(inputs, names), 1), device=trainer.args.device)
+            loss, outputs = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
+            loss, outputs = loss.mean(), outputs if isinstance(outputs, Mapping) else outputs[1:]
+        else:
+            outputs = model(**inputs)
+        if not isinstance(outputs, Mapping):
+            outputs = _named(one_or_tuple(outputs) if isinstance(outputs, (tuple, list)) else outputs)
+        wanted = {name: value for name, value in outputs.items() if name != "loss"}
+        return loss, {name: value for name, value in wanted.items() if not (is_cache(value) or is_empty(value))}, labels
+
+
+def one_or_tuple(values: Any) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _named(predictions: Any) -> dict[str, Any]:
+    """Outputs without names. The first is taken for the logits, which is checked against the loss."""
+    parts = predictions if isinstance(predictions, (tuple, list)) else [predictions]
+    return {f"output_{place}" if place else "logits": part for place, part in enumerate(parts)}
+
+
+class SmoothedLoss:
+    """Each row's loss under `label_smoothing_factor`, from the trainer's own smoother."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._smoother = trainer.label_smoother
+        self._shifts = type(unwrap(trainer.model)).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+
+    @staticmethod
+    def is_used(trainer: Any) -> bool:
+        changed = overrides(trainer, "compute_loss") or overrides(trainer, "prediction_step")
+        return trainer.label_smoother is not None and trainer.compute_loss_func is None and not changed
+
+    def __call__(self, outputs: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = zip(outputs["logits"].split(1), batch[LABELS].split(1), strict=True)
+        means = torch.stack([self._smoother({"logits": logits}, labels, self._shifts) for logits, labels in rows])
+        scored = (batch[LABELS][:, 1:] if self._shifts else batch[LABELS]) != IGNORE
+        weights = scored.reshape(len(means), -1).sum(1)
+        return torch.where(weights > 0, means.double() * weights, 0), weights

@@ -1,0 +1,193 @@
+"""The trainers: each of the host's public methods that batchloom takes over, and nothing else."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from transformers.trainer_utils import PredictionOutput, get_last_checkpoint
+
+from batchloom.batching.collator import Collator
+from batchloom.core.errors import require_positive, warn
+from batchloom.core.hosts import swapped
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.distributed.ranks import Ranks
+from batchloom.hf.epochs import Epochs, training_loader
+from batchloom.hf.evaluation import Evaluation, NotByRowsError
+from batchloom.hf.feed import Feed, Filtered, is_stream
+from batchloom.hf.host import needs_equal_steps, overrides
+from batchloom.hf.preparation import prepared_for_evaluation
+from batchloom.hf.weighting import shares_of, weighted_step
+from batchloom.results.results import Results
+
+_Host: Any = Any if TYPE_CHECKING else object
+_ROWS = "batchloom_rows"
+
+
+class Predictions(PredictionOutput):
+    """The stock named tuple, which also has the unpadded `results`."""
+
+    results: Results | None
+
+
+class TrainerMixin(_Host):  # type: ignore[misc]
+    """Gives any subclass of `transformers.Trainer` batchloom's batches and evaluation. It comes first among the bases.
+
+        class Tuner(TrainerMixin, trl.SFTTrainer): ...
+
+        trainer = Tuner(model, args, train_dataset=rows, max_tokens=4096)
+
+    Args:
+        max_tokens: The most tokens in a batch, padding included, in place of the arguments' batch sizes. Without it,
+            training has the stock trainer's batches.
+
+    Attributes:
+        results: The unpadded `Results` of the last evaluation or prediction.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(
+                f"TrainerMixin has no effect after the trainer. Write class {cls.__name__}(TrainerMixin, ...)."
+            )
+
+    def __init__(self, *args: Any, max_tokens: int | None = None, **kwargs: Any) -> None:
+        require_positive(max_tokens=max_tokens)
+        self.max_tokens = max_tokens
+        self.results: Results | None = None
+        self._epochs, self._checkpoint = Epochs(), None
+        self._weighs_tokens, self._evaluated = False, False
+        self._shares: dict[int, tuple[int, float]] = {}
+        self._generation: dict[str, Any] = {}
+        super().__init__(*args, **kwargs)
+        self.add_callback(self._epochs)
+
+    # Training.
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        checkpoint = get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint  # type: ignore[no-untyped-call]
+        with swapped(self, _checkpoint=None if self.args.ignore_data_skip else checkpoint):
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        loader, collator, own = super().get_train_dataloader(), self.data_collator, None
+        streams = is_stream(self.train_dataset)
+        if isinstance(collator, Collator):
+            collator = copy.copy(collator)
+            collator.meet(self.model)
+        if self.max_tokens is not None or isinstance(collator, Collator):
+            feed = Feed(self, loader, self.train_dataset)
+            rows, filtered = feed.narrowed(), Filtered(collator, feed)
+            # The host's loader cuts a stream's batches up between ranks, which only equal widths survive.
+            if self.max_tokens is not None or streams:
+                loader = own = training_loader(self, rows, filtered, streams)
+            else:
+                with (
+                    swapped(self, train_dataset=rows, data_collator=filtered),
+                    swapped(self.args, remove_unused_columns=False),
+                ):
+                    loader = super().get_train_dataloader()
+        self._weighs_tokens = self.max_tokens is not None or getattr(collator, "packing", None) is not None
+        self._epochs.follow(own, collator if isinstance(collator, Collator) else None, streams)
+        if self._checkpoint:
+            self._epochs.check_resume(self._checkpoint)
+        return loader
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
+        if self._epochs.loader is not None:  # transformers 4.50 counts an epoch's last batches from its rows.
+            num_batches = self.args.gradient_accumulation_steps
+        batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
+        self._shares = shares_of(self, batches) if self._weighs_tokens else {}
+        return batches, num_items
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        step = super().training_step
+        if (share := self._shares.pop(id(inputs), None)) is None:
+            return step(model, inputs, num_items_in_batch)
+        return weighted_step(self, lambda count: step(model, inputs, count), *share)
+
+    # Evaluation.
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        rows = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        loader = super().get_eval_dataloader(eval_dataset)
+        return self._marked(loader, self.eval_dataset if rows is None else rows, "get_eval_dataloader")
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._marked(super().get_test_dataloader(test_dataset), test_dataset, "get_test_dataloader")
+
+    def _marked(self, loader: Any, rows: Any, method: str) -> Any:
+        """Only a stock loader is known to give every row of its dataset through the trainer's collator."""
+        if not overrides(self, method, after=TrainerMixin):
+            setattr(loader, _ROWS, rows)
+        return loader
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        return self._generating(super().evaluate, args, kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._generating(super().predict, args, kwargs)
+        if type(output) is PredictionOutput:
+            output = Predictions(*output)
+            output.results = self.results
+        return output
+
+    def _generating(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        own = ("eval_dataset", "test_dataset", "eval_examples", "ignore_keys", "metric_key_prefix")
+        options = {name: value for name, value in kwargs.items() if name not in own}
+        with swapped(self, _generation=self._generation | options):  # A dict of datasets calls again without them.
+            return call(*args, **kwargs)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        self.results, rows = None, getattr(dataloader, _ROWS, None)
+        predicts = not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
+        try:
+            if rows is None or (set_up := needs_equal_steps(self)):
+                raise NotByRowsError("its loader is not the stock one" if rows is None else f"it runs under {set_up}")
+            evaluation = Evaluation(self, Feed(self, dataloader, rows), predicts, ignore_keys, self._generation)
+        except NotByRowsError as reason:
+            if str(reason):
+                warn(f"this evaluation is left to the stock loop, where batching can change results, since {reason}.")
+            return super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        with prepared_for_evaluation(self, description, metric_key_prefix) as timings:
+            self.callback_handler.eval_dataloader = dataloader
+            output, self.results = evaluation.run(dataloader, description == "Prediction", metric_key_prefix)
+        output.metrics.update(timings)  # type: ignore[union-attr]
+        self._evaluated = description != "Prediction"
+        return output
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        before = set(logs)
+        super().log(logs, *args, **kwargs)
+        if self._evaluated and self.args.world_size > 1:
+            # Figures that a subclass adds are of this rank's rows, and ranks that disagree would stop at other steps.
+            added = {name: logs[name] for name in logs.keys() - before if isinstance(logs[name], float)}
+            everyones = Lockstep(Ranks()).share(added)
+            for name in {name for theirs in everyones for name in theirs}:
+                values = [theirs[name] for theirs in everyones if name in theirs]
+                logs[name] = sum(values) / len(values)
+        self._evaluated = False
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer`, with exact evaluation in input order, and batches by token budget if `max_tokens=`.
+
+    trainer = Trainer(model, args, train_dataset=train, eval_dataset=dev, data_collator=collator, max_tokens=4096)
+    """
+
+
+class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
+    """`transformers.Seq2SeqTrainer`, likewise. Generated ids are padded with the pad id, so they can be decoded."""

@@ -1,0 +1,76 @@
+"""A loader as Lightning must get it: as no `DataLoader`, which it would rebuild, and safe from its casts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from batchloom.batching.batch import Batch
+from batchloom.loading.loader import Loader
+
+_TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+
+
+def input_dtype(trainer: Any) -> torch.dtype | None:
+    """What the trainer casts floating inputs to, if anything."""
+    return None if trainer is None else _TRUE_PRECISIONS.get(str(trainer.precision))
+
+
+class Sealed:
+    """A batch on its way past the precision plugin, which casts every float in any container that it can open."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def to(self, *args: Any, **kwargs: Any) -> Batch:
+        return self.batch.to(*args, **kwargs)
+
+
+class Batches:
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        self.loader, self._trainer = loader, trainer
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        dtype = input_dtype(self._trainer)
+        for batch in self.loader:
+            if dtype is not None and isinstance(batch, Mapping):
+                batch = Sealed((batch if isinstance(batch, Batch) else Batch(batch)).to(dtype))
+            yield batch
+
+
+class TrainingBatches(Batches):
+    """Lightning keeps `state_dict` in its checkpoints, and calls `set_epoch` on a `sampler`."""
+
+    def __init__(self, loader: Loader, trainer: Any) -> None:
+        super().__init__(loader, trainer)
+        self.sampler = self
+        self._is_under_way, self._first_epoch = False, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if not self._is_under_way:
+            self.loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._trainer is not None:  # Lightning reads a stream's first batch before it says which epoch it is.
+            self.loader.set_epoch(max(self._trainer.current_epoch, self._first_epoch))
+        self._is_under_way = True
+        try:
+            yield from super().__iter__()
+        finally:
+            self._is_under_way = False
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.loader.state_dict()
+        # Lightning reads a stream one batch ahead, to learn which is the last.
+        state["batches_done"] -= self._trainer is not None and self._is_under_way and state["plan"]["rows"] is None
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        if self._trainer is not None and self._trainer.is_last_batch:  # The count of epochs has yet to move on.
+            self._first_epoch = state["epoch"] + 1

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+import torch
+import transformers as tf
+
+import batchloom as bl
+from batchloom.hf import Seq2SeqTrainer
+from tests.hosts.trainers import arguments, loss_alone
+from tests.support import a_target, random_lengths, tiny, token_rows, word_tokenizer
+
+TOKENIZER = word_tokenizer()
+ROWS = token_rows(random_lengths(11, 12), labels=a_target)
+
+
+def generating(**options):
+    return arguments(
+        kind=tf.Seq2SeqTrainingArguments, predict_with_generate=True, per_device_eval_batch_size=4, **options
+    )
+
+
+def ending_model(family, head):
+    """Many tokens end a row, so that rows end at different steps."""
+    model = tiny(family, head)
+    model.generation_config.eos_token_id = list(range(2, 60, 5))
+    return model
+
+
+def generated_alone(model, row, **options):
+    ids = torch.tensor([row["input_ids"]])
+    return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0].tolist()
+
+
+def assert_rows(predictions, model, rows, **options):
+    expected = [generated_alone(model, row, **options) for row in rows]
+    assert len(set(map(len, expected))) > 1
+    assert predictions.tolist() == [ids + [0] * (predictions.shape[1] - len(ids)) for ids in expected]
+
+
+@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize(
+    ("settings", "options", "expected"),
+    [
+        ({}, {"max_new_tokens": 7}, {"max_new_tokens": 7}),
+        ({"generation_max_length": 5, "generation_num_beams": 2}, {}, {"max_length": 5, "num_beams": 2}),
+        ({}, {}, {}),
+    ],
+)
+def test_generated_ids_are_those_of_each_row_alone(ours, settings, options, expected):
+    model, seen = ending_model("bart", "ForSeq2SeqLM"), []
+    collator = bl.Collator(objective=bl.Seq2Seq()) if ours else tf.DataCollatorForSeq2Seq(TOKENIZER, model)
+    trainer = Seq2SeqTrainer(
+        model,
+        generating(include_for_metrics=["inputs", "loss"], **settings),
+        collator,
+        compute_metrics=lambda prediction: seen.append(prediction) or {},
+    )
+    output = trainer.predict([{**row, "answer": f"a{n}"} for n, row in enumerate(ROWS)], **options)
+
+    assert_rows(output.predictions, model, ROWS, **expected)
+    assert [ids[ids != -100].tolist() for ids in output.label_ids] == [row["labels"] for row in ROWS]
+    assert output.metrics["test_loss"] == pytest.approx(loss_alone(model, ROWS), rel=1e-6)
+    assert output.results[3]["sequences"].tolist() == generated_alone(model, ROWS[3], **expected)[1:]
+    assert seen[0].results[3]["answer"] == "a3"
+    assert seen[0].losses[3] == pytest.approx(loss_alone(model, ROWS[3:4]), rel=1e-5)
+    assert len(TOKENIZER.batch_decode(seen[0].inputs)) == len(TOKENIZER.batch_decode(output.predictions)) == 11
+
+
+@pytest.mark.parametrize("options", [{"max_new_tokens": 6}, {"max_length": 16}])
+def test_a_decoder_gives_its_prompt_and_the_new_tokens(options):
+    model, rows = ending_model("gpt2", "ForCausalLM"), token_rows(random_lengths(11, 12))
+    output = Seq2SeqTrainer(model, generating(), tf.DataCollatorWithPadding(TOKENIZER)).predict(rows, **options)
+    assert_rows(output.predictions, model, rows, **options)
+    assert output.label_ids is None
+
+
+def test_options_reach_each_set_of_a_dict():
+    model, seen = ending_model("bart", "ForSeq2SeqLM"), []
+    trainer = Seq2SeqTrainer(model, generating(), bl.Collator(), compute_metrics=lambda p: seen.append(p) or {})
+    trainer.evaluate({"a": ROWS[:6], "b": ROWS}, max_new_tokens=5)
+    assert_rows(seen[1].predictions, model, ROWS, max_new_tokens=5)
+
+
+def test_batch_metrics_and_label_smoothing_while_generating():
+    model, parts = ending_model("bart", "ForSeq2SeqLM"), []
+    options = generating(batch_eval_metrics=True, label_smoothing_factor=0.1)
+
+    def compute_metrics(prediction, compute_result):
+        parts.append(prediction.predictions)
+
+    trainer = Seq2SeqTrainer(
+        model, options, tf.DataCollatorForSeq2Seq(TOKENIZER, model), compute_metrics=compute_metrics
+    )
+    loss = trainer.evaluate(ROWS, max_new_tokens=5)["eval_loss"]
+    assert_rows(parts[1].numpy(), model, ROWS[4:8], max_new_tokens=5)
+    logits = [model(**{name: torch.tensor([ids]) for name, ids in row.items()}).logits[0] for row in ROWS]
+    labels = torch.tensor(np.concatenate([row["labels"] for row in ROWS]))
+    expected = torch.nn.functional.cross_entropy(torch.cat(logits), labels, label_smoothing=0.1)
+    assert loss == pytest.approx(expected.item(), rel=1e-5)

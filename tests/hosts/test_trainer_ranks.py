@@ -1,0 +1,158 @@
+import os
+
+import pytest
+import torch
+import transformers as tf
+
+import batchloom as bl
+from batchloom.hf import Seq2SeqTrainer, Trainer, TrainerMixin
+from tests.distributed.ranks import on_ranks
+from tests.hosts import test_trainer_generation as generation
+from tests.hosts.test_trainer_training import CASES, ROWS, TOKENIZER, classifier, trained
+from tests.hosts.trainers import ONE_STEP, after_one_step, arguments, loss_alone, weights, without_dropout
+from tests.support import alone, assert_close
+
+
+def launched(rank, function, *args):
+    """With what a launcher would have set. The process group exists already."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    return function(*args)
+
+
+def on_two(function, *args):
+    return on_ranks(2, launched, function, *args)
+
+
+def _predict(count, batch_metrics):
+    calls = []
+
+    def compute_metrics(prediction, compute_result=True):
+        calls.extend(prediction.results.column("id"))
+        return {"ids": list(calls)}
+
+    options = arguments(per_device_eval_batch_size=2, batch_eval_metrics=batch_metrics)
+    trainer = Trainer(classifier(), options, tf.DataCollatorWithPadding(TOKENIZER), compute_metrics=compute_metrics)
+    assert trainer.args.world_size == 2
+    return tuple(trainer.predict([{**row, "id": f"r{n}"} for n, row in enumerate(ROWS[:count])]))
+
+
+@pytest.mark.parametrize(("count", "batch_metrics"), [(1, False), (21, False), (21, True)])
+def test_both_ranks_get_every_row_once_in_order(count, batch_metrics):
+    model, rows = classifier(), ROWS[:count]
+    for predictions, _, metrics in on_two(_predict, count, batch_metrics):
+        assert_close(torch.from_numpy(predictions), torch.cat([alone(model, row).logits for row in rows]))
+        assert metrics["test_loss"] == pytest.approx(loss_alone(model, rows), rel=1e-6)
+        assert metrics["test_ids"] == [f"r{n}" for n in range(count)]
+
+
+def _generate():
+    trainer = Seq2SeqTrainer(generation.ending_model("bart", "ForSeq2SeqLM"), generation.generating(), bl.Collator())
+    return trainer.predict(generation.ROWS, max_new_tokens=6).predictions
+
+
+def test_generation():
+    for predictions in on_two(_generate):
+        model = generation.ending_model("bart", "ForSeq2SeqLM")
+        generation.assert_rows(predictions, model, generation.ROWS, max_new_tokens=6)
+
+
+def _one_step(case, count):
+    make, rows, collator, _ = CASES[case]
+    options = arguments(gradient_accumulation_steps=64, **ONE_STEP)
+    return trained(Trainer, without_dropout(make()), options, collator, rows[:count], max_tokens=24)
+
+
+@pytest.mark.parametrize(("case", "count"), [("tags", 23), ("causal", 22), ("classes", 1)])
+def test_a_step_weighs_every_token_of_both_ranks_equally(case, count):
+    make, rows, _, shift = CASES[case]
+    for found in on_two(_one_step, case, count):
+        assert_close(found, after_one_step(without_dropout(make()), rows[:count], shift))
+
+
+def _stock_and_ours():
+    options = {"per_device_train_batch_size": 3, "num_train_epochs": 1, "eval_strategy": "steps", "eval_steps": 2}
+    return [
+        trained(kind, classifier(), arguments(**options), bl.Collator(), ROWS, eval_dataset=ROWS)
+        for kind in (tf.Trainer, Trainer)
+    ]
+
+
+def test_the_same_batches_give_the_stock_weights():
+    for stock, ours in on_two(_stock_and_ours):
+        assert torch.equal(stock, ours)
+
+
+def _resume(folder):
+    options = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps"}
+    options |= {"eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": False}
+    return [
+        trained(
+            Trainer,
+            classifier(),
+            arguments(folder, **options),
+            bl.Collator(),
+            ROWS,
+            resume,
+            eval_dataset=ROWS,
+            max_tokens=40,
+        )
+        for resume in (None, str(folder / "checkpoint-6"))
+    ]
+
+
+def test_resuming_in_the_second_epoch(tmp_path):
+    for unbroken, resumed in on_two(_resume, tmp_path):
+        assert 6 < len(list(tmp_path.glob("checkpoint-*"))) < 12
+        assert torch.equal(unbroken, resumed)
+
+
+def _gathering_subclass():
+    class Gathering(tf.Trainer):
+        """As trl's trainers do, it gathers in every step and logs means of its own."""
+
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            self.widths.append(float(self.accelerator.gather_for_metrics(inputs["attention_mask"].sum()).sum()))
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+        def log(self, logs, *args):
+            logs["eval_tokens"] = sum(self.widths)
+            super().log(logs, *args)
+
+    class Ours(TrainerMixin, Gathering):
+        widths = []  # noqa: RUF012
+
+    return Ours(classifier(), arguments(), bl.Collator(), max_tokens=40).evaluate(ROWS[:9])
+
+
+def test_a_subclass_that_gathers_in_its_step():
+    first, second = on_two(_gathering_subclass)
+    assert first["eval_loss"] == pytest.approx(loss_alone(classifier(), ROWS[:9]), rel=1e-6)
+    assert first["eval_tokens"] == second["eval_tokens"]
+
+
+def _evaluate_then_train():
+    make, rows, collator, _ = CASES["classes"]
+    model, options = without_dropout(make()), arguments(gradient_accumulation_steps=64, **ONE_STEP)
+    trainer = Trainer(model, options, collator, train_dataset=rows, max_tokens=24)
+    trainer.evaluate(rows)
+    trainer.train()
+    return weights(model)
+
+
+def test_ranks_still_train_together_after_an_evaluation():
+    for found in on_two(_evaluate_then_train):
+        assert_close(found, after_one_step(without_dropout(classifier()), ROWS))
+
+
+def _in_mixed_precision():
+    try:
+        return Trainer(classifier(), arguments(bf16=True), bl.Collator()).evaluate(ROWS)["eval_loss"]
+    finally:
+        arguments(bf16=False)
+
+
+def test_mixed_precision():
+    for loss in on_two(_in_mixed_precision):
+        assert loss == pytest.approx(loss_alone(classifier(), ROWS), rel=0.05)
+        assert loss != pytest.approx(loss_alone(classifier(), ROWS), rel=1e-6)

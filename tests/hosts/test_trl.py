@@ -1,0 +1,30 @@
+import datasets
+import pytest
+
+from batchloom.hf import TrainerMixin
+from tests.hosts.test_trainer_ranks import on_two
+from tests.hosts.trainers import ONE_STEP, after_one_step, arguments, loss_alone, weights
+from tests.support import assert_close, random_lengths, tiny, token_rows, word_tokenizer
+
+trl = pytest.importorskip("trl")
+ROWS = [{**row, "labels": row["input_ids"]} for row in token_rows([n + 1 for n in random_lengths(15)])]
+
+
+def _fine_tune():
+    class Tuner(TrainerMixin, trl.SFTTrainer):
+        pass
+
+    model, rows = tiny("llama", "ForCausalLM"), datasets.Dataset.from_list(ROWS)
+    options = arguments(kind=trl.SFTConfig, bf16=False, gradient_accumulation_steps=64, **ONE_STEP)
+    tokenizer = word_tokenizer(eos_token="[SEP]")
+    trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer, max_tokens=40)
+    loss = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    return loss, weights(model)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_supervised_fine_tuning(ranks):
+    for loss, found in on_two(_fine_tune) if ranks == 2 else [_fine_tune()]:
+        assert loss == pytest.approx(loss_alone(tiny("llama", "ForCausalLM"), ROWS, 1), rel=1e-5)
+        assert_close(found, after_one_step(tiny("llama", "ForCausalLM"), ROWS, 1))
