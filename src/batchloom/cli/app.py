@@ -1,7 +1,6 @@
 """The commands. Heavy imports wait until a command runs, so that help and usage errors come at once."""
 
 import shlex
-from importlib import metadata, resources
 from pathlib import Path
 from typing import Annotated
 
@@ -11,22 +10,21 @@ from batchloom.cli import check, outputs
 from batchloom.cli.data.options import Dialect, with_dialect
 from batchloom.cli.exits import plain_errors
 from batchloom.cli.flags import with_flags
+from batchloom.cli.help import Command, Group, examples
 from batchloom.cli.options import Options
 from batchloom.cli.terminal import note, print_json
 
 DEMO_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def _examples(*commands: str) -> str:
-    return "\n\n".join(["Examples:", *(f"batchloom {command}" for command in commands)])
-
-
 app = typer.Typer(
+    cls=Group,
+    rich_markup_mode=None,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
-    epilog=_examples(
+    epilog=examples(
         "demo", "evaluate MODEL reviews.csv", "predict MODEL new.csv --out runs/a", "export runs/a predictions.csv"
     ),
 )
@@ -41,6 +39,8 @@ _OUT = typer.Option(metavar="DIR", help="A folder for each row's results. Runnin
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib import metadata
+
         print(f"batchloom {metadata.version('batchloom')}")
         raise typer.Exit
 
@@ -53,12 +53,13 @@ def batchloom(
 
 
 @app.command(
-    epilog=_examples(
+    cls=Command,
+    epilog=examples(
         "evaluate MODEL reviews.csv --text review --label stars --report run.html",
         "evaluate dslim/bert-base-NER dev.conll --label-map person=PER",
         "evaluate distilbert/distilgpt2 book.txt --json",
         "evaluate google/flan-t5-small qa.jsonl --prompt 'Answer: {question}'",
-    )
+    ),
 )
 @with_dialect
 @with_flags("options", Options)
@@ -78,11 +79,12 @@ def evaluate(
 
 
 @app.command(
-    epilog=_examples(
+    cls=Command,
+    epilog=examples(
         "predict MODEL reviews.csv --out runs/a --keep date",
         "predict sentence-transformers/all-MiniLM-L6-v2 texts.txt --out vectors",
         "predict distilbert/distilgpt2 prompts.jsonl --task generate --out answers",
-    )
+    ),
 )
 @with_dialect
 @with_flags("options", Options)
@@ -118,7 +120,7 @@ def _run(
         run_job(checkpoint, table, options, scores, out, report, as_json)
 
 
-@app.command(epilog=_examples("export runs/a predictions.csv", "export vectors vectors.parquet"))
+@app.command(cls=Command, epilog=examples("export runs/a predictions.csv", "export vectors vectors.parquet"))
 def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="What --out wrote.")],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file to write.")],
@@ -133,12 +135,14 @@ def export(
             print_json(summary)
 
 
-app.command(epilog=check.EXAMPLES)(check.check)
+app.command(cls=Command, epilog=check.EXAMPLES)(check.check)
 
 
-@app.command(epilog=_examples("demo", "demo --json"))
+@app.command(cls=Command, epilog=examples("demo", "demo --json"))
 def demo(as_json: Json = False) -> None:
     """Evaluate a sentiment model on a small bundled file. The first run downloads the model (270 MB)."""
+    from importlib import resources
+
     note(f"Evaluating {DEMO_MODEL} on short reviews that a language model wrote and labelled (model-labelled).")
     with resources.as_file(resources.files("batchloom.cli") / "demo.csv") as path:
         evaluate(DEMO_MODEL, [str(path)], as_json=as_json)

@@ -14,7 +14,9 @@ import typer
 def choose_device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name).device
+        trial = torch.empty(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        trial.cpu()  # The device "meta" takes tensors, but gives none back.
+        return trial.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise typer.BadParameter(str(error).splitlines()[0], param_hint="--device") from None
 

@@ -134,14 +134,14 @@ class GenerateTask(Task):
             guess, references = result["prediction"], _references(row)
             essence = self._essence(guess)
             sums["exact_match"] += essence is not None and essence in map(self._essence, references)
-            for name, value in _rouge(guess, references).items():
+            for name, value in rouge_scores(guess, references).items():
                 sums[name] += value
             bleu.update([guess], [references])
             rows += 1
         return {**{name: total / rows for name, total in sums.items()}, "bleu": float(bleu.compute())}
 
     def judge(self, row: Row, result: Row) -> Verdict:
-        rouge = _rouge(result["prediction"], _references(row))["rougeL"]
+        rouge = rouge_scores(result["prediction"], _references(row))["rougeL"]
         return Verdict(-rouge, {"predicted": result["prediction"], "reference": _references(row)[0], "rougeL": rouge})
 
 
@@ -149,7 +149,7 @@ def _references(row: Row) -> list[str]:
     return row["reference"] if isinstance(row["reference"], list) else [row["reference"]]
 
 
-def _rouge(guess: str, references: list[str]) -> dict[str, float]:
+def rouge_scores(guess: str, references: list[str]) -> dict[str, float]:
     from torchmetrics.functional.text import rouge_score
 
     scores = rouge_score([guess], [references], normalizer=_words_only, rouge_keys=_ROUGES)
