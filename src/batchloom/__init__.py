@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from batchloom.batching.objectives.permutation import PermutationLM
     from batchloom.batching.objectives.seq2seq import Seq2Seq
     from batchloom.batching.tags import align_tags
+    from batchloom.checking.check import check
     from batchloom.core.errors import BatchError, BatchWarning
     from batchloom.distributed.collectives import gather, pad_across_processes
     from batchloom.loading.chunk import chunk
@@ -36,6 +37,7 @@ __all__ = [
     "Results",
     "Seq2Seq",
     "align_tags",
+    "check",
     "chunk",
     "collate",
     "evaluate",
@@ -59,6 +61,7 @@ _HOMES = {
     "Results": "results.results",
     "Seq2Seq": "batching.objectives.seq2seq",
     "align_tags": "batching.tags",
+    "check": "checking.check",
     "chunk": "loading.chunk",
     "collate": "batching.collator",
     "evaluate": "running.evaluate",

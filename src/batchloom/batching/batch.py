@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from batchloom.batching.display import as_picture, as_text
 from batchloom.batching.inference import from_mask, like_tokens
 from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK
 from batchloom.batching.packing import Packing
@@ -173,6 +174,12 @@ class Batch(dict[str, Any]):
         batch.meta = Meta(self.meta.columns())
         batch.known_placements = dict(self.known_placements)
         return batch
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_picture(self)
 
     def _map(self, function: Callable[[Path, torch.Tensor], torch.Tensor]) -> Batch:
         batch = self.copy()

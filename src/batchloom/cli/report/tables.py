@@ -11,7 +11,7 @@ from batchloom.cli.report.parts import number, section
 from batchloom.core.markup import tag
 from batchloom.core.text import shortened
 
-_MOST_TEXT = 600
+_MOST_TEXT, _MOST_QUOTED = 600, 240
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,28 @@ def metrics(values: Mapping[str, object]) -> Element | None:
     return tag("dl", *cards, class_="metrics") if cards else None
 
 
+def verdict(text: str, is_ok: bool) -> Element:
+    return tag("p", text, class_="verdict" if is_ok else "verdict fault")
+
+
+def findings(
+    title: str, is_fault: bool, rows: Sequence[tuple[str, str, Sequence[str]]], caption: str | None
+) -> Element:
+    """Each row is a problem, where it is, and the texts to quote."""
+    items = [
+        tag(
+            "li",
+            tag("p", tag("b", f"{where}: ") if where else None, shortened(problem, _MOST_TEXT)),
+            *(tag("p", shortened(text, _MOST_QUOTED), class_="quote", dir="auto") for text in texts),
+        )
+        for problem, where, texts in rows
+    ]
+    kind = "fault" if is_fault else "warning"
+    card = section(f"{kind.capitalize()}: {title}", caption, tag("ol", *items, class_="rows"))
+    card.set("class", kind)
+    return card
+
+
 def notes(lines: Sequence[str], title: str = "Warnings") -> Element | None:
     items = [tag("li", shortened(line, _MOST_TEXT)) for line in lines]
     return section(title, None, tag("ul", *items, class_="notes")) if items else None
@@ -40,10 +62,7 @@ def table(
     """Any table, such as the scores of each class. Columns of numbers stand to the right."""
     if not rows:
         return None
-    kinds = [
-        "number" if all(cell is None or isinstance(cell, Real) for cell in column) else None
-        for column in zip(*rows, strict=True)
-    ]
+    kinds = ["number" if all(map(_is_number, column)) else None for column in zip(*rows, strict=True)]
 
     def cells(name: str, row: Sequence[object]) -> Element:
         texts = [shortened(number(cell), _MOST_TEXT) for cell in row]
@@ -51,6 +70,10 @@ def table(
 
     whole = tag("table", tag("thead", cells("th", header)), tag("tbody", *(cells("td", row) for row in rows)))
     return section(title, caption, tag("div", whole, class_="scroll"), half=half)
+
+
+def _is_number(cell: object) -> bool:
+    return cell is None or isinstance(cell, Real) or str(cell).endswith("%")
 
 
 def worst_rows(rows: Sequence[WorstRow], caption: str = "The rows with the highest loss.") -> Element | None:

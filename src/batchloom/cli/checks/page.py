@@ -1,0 +1,75 @@
+"""What `check --report` shows."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from batchloom.checking.findings import Group
+from batchloom.checking.report import Report, headline
+from batchloom.cli.check import CheckOptions
+from batchloom.cli.columns import TEXTS
+from batchloom.cli.data.table import Table
+from batchloom.cli.report import charts, tables
+from batchloom.cli.report.page import write_report
+from batchloom.cli.terminal import warnings_so_far
+
+_MOST_GROUPS, _EXAMPLES, _MOST_FIELDS = 30, 5, 100
+
+
+def write_check(
+    path: Path, report: Report, table: Table, where: Callable[[int], str], texts: list[str], options: CheckOptions
+) -> None:
+    groups, limits = report.groups[:_MOST_GROUPS], report.limits
+    shown = {row for group in groups if group.has_rows for row in group.rows[:_EXAMPLES].tolist()}
+    texts = texts or [name for name in table.columns if name.casefold() in TEXTS][:1]
+    cells = _cells(table, shown, [*texts, *(group.field for group in groups if group.field in table.columns)])
+    lengths = report.length_figures()
+    figures = {"rows": report.rows, "with faults": report.rows_with(True), "with warnings": report.rows_with(False)}
+    figures |= {"median length": lengths["median"], "longest": lengths["longest"]} if lengths else {}
+    padding = [(way.options, way.batches, f"{way.share:.1%}") for way in report.padding]
+    fields = [(field.name, field.type, field.shape, field.missing) for field in report.fields[:_MOST_FIELDS]]
+    left_out = f"The first {len(fields)} of {len(report.fields):,}." if len(report.fields) > len(fields) else None
+    more = len(report.groups) - len(groups)
+    sections = [
+        tables.verdict(report.verdict(), report.ok),
+        tables.metrics(figures),
+        *(_findings(group, where, cells, texts) for group in groups),
+        tables.notes(warnings_so_far() + [f"{more:,} more kinds of finding are in --json."] * bool(more), "Notes"),
+        charts.length_histogram(list(report.lengths), list(report.lengths.values()), limits.context),
+        tables.table("Padding", ("loader options", "batches", "padding"), padding, "What each way wastes.", half=True),
+        tables.table("Fields", ("field", "type", "shape", "missing"), fields, left_out),
+    ]
+    facts = {"Data": table.name, "Model": options.model, "Tokenizer": options.tokenizer}
+    write_report(path, "Data check", {**facts, "Vocabulary": limits.vocabulary, "Context": limits.context}, sections)
+
+
+def _cells(table: Table, rows: set[int], columns: list[str]) -> dict[int, dict[str, Any]]:
+    """The few rows that are quoted are read again, so that the pass itself need keep none."""
+    found: dict[int, dict[str, Any]] = {}
+    for block in table.blocks() if rows else ():
+        if inside := [row for row in rows if 0 <= row - block.start < len(block)]:
+            values = {name: block.column(name) for name in set(columns)}
+            found |= {row: {name: own[row - block.start] for name, own in values.items()} for row in inside}
+        if len(found) == len(rows):
+            break
+    return found
+
+
+def _findings(
+    group: Group, where: Callable[[int], str], cells: dict[int, dict[str, Any]], texts: list[str]
+) -> Element | None:
+    brief = reprlib.Repr()
+    brief.maxlist = 16
+    items = []
+    for finding in islice(group, _EXAMPLES):
+        own = {} if finding.row is None else cells[finding.row]
+        values = [own[name] for name in (texts or [group.field]) if own.get(name or "") not in (None, "")]  # type: ignore[index]
+        quoted = [value if isinstance(value, str) else brief.repr(value) for value in values]
+        items.append((finding.problem, "" if finding.row is None else where(finding.row), quoted))
+    caption = f"The first {len(items)}. --json lists them all." if len(group) > len(items) else None
+    return tables.findings(headline(group) or "the data", group.is_fault, items, caption)
