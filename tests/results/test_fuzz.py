@@ -141,7 +141,7 @@ def assert_as_documented(copy, rows):
         for id_ in stored.keys() & rows.keys():
             logits = rows[id_].get("logits")
             if torch.is_tensor(logits):
-                assert logits.reshape(-1).tolist() == stored[id_]["logits"]
+                assert repr(logits.reshape(-1).tolist()) == repr(stored[id_]["logits"])
                 assert list(logits.shape) == stored[id_]["logits:shape"]
 
 

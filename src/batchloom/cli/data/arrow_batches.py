@@ -26,7 +26,7 @@ def _plain(kind: pa.DataType, where: str, depth: int) -> pa.DataType:
     def child(field: pa.Field) -> pa.Field:
         if depth >= limits.NESTING:
             raise limits.too_deep(where)
-        return pa.field(field.name, _plain(field.type, where, depth + 1))
+        return field.with_type(_plain(field.type, where, depth + 1))
 
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(kind.storage_type, where, depth)
@@ -35,7 +35,7 @@ def _plain(kind: pa.DataType, where: str, depth: int) -> pa.DataType:
     if pa.types.is_struct(kind):
         return pa.struct(list(map(child, kind)))
     if pa.types.is_map(kind):
-        return pa.map_(child(kind.key_field).type, child(kind.item_field).type)
+        return pa.map_(child(kind.key_field), child(kind.item_field), kind.keys_sorted)
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(child(kind.value_field), kind.list_size)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
@@ -43,6 +43,12 @@ def _plain(kind: pa.DataType, where: str, depth: int) -> pa.DataType:
     if kind.num_fields:
         raise BatchError(f"{where}: the type {kind} is not read. Save the column as lists or structs, or drop it.")
     return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
+def as_plain(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Not `batch.cast`, which breaks a list of nulls even if its type stays the same."""
+    pairs = zip(batch.columns, schema.types, strict=True)
+    return pa.record_batch([array if array.type == kind else array.cast(kind) for array, kind in pairs], schema=schema)
 
 
 def pieces(batch: pa.RecordBatch, name: str, first_row: int) -> Iterator[tuple[pa.RecordBatch, int]]:
@@ -54,7 +60,7 @@ def pieces(batch: pa.RecordBatch, name: str, first_row: int) -> Iterator[tuple[p
         yield from pieces(batch.slice(half), name, first_row + half)
     elif size > limits.ROW_BYTES:
         raise row_too_large(f"{name}, row {first_row + 1}")
-    else:
+    elif len(batch):
         yield batch, size
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from batchloom.cli.data import limits
 from batchloom.cli.data.decoding import Text
+from batchloom.core.errors import BatchError
 
 DELIMITERS = "\t,;|"
 # Each record that is not empty, with the line on which it starts.
@@ -44,10 +45,10 @@ class Records:
 
 
 def sample_lines(text: Text, first_line: int = 1) -> list[str]:
-    """The first lines, by which a file's form is judged. The last may be cut short."""
+    """The first lines, by which a file's form is judged."""
     lines, room = [], 2**20
     for line in islice(text.lines(), first_line - 1, first_line + 2000):
-        lines.append(line[:room])
+        lines.append(line)
         if (room := room - len(line)) <= 0:
             break
     return lines
@@ -59,8 +60,12 @@ def sample_records(
     quotes = delimiter != "\t" if quotes is None else quotes
     records = Records("", lines, first_line, delimiter, quotes, skipinitialspace=spaced)
     sample: Sample = []
-    with suppress(csv.Error):
-        sample.extend(islice(((records.line, cells) for cells in records if any(map(str.strip, cells))), 100))
+    with suppress(csv.Error, BatchError):
+        sample.extend(
+            islice(
+                ((records.line, cells[: limits.COLUMNS + 1]) for cells in records if any(map(str.strip, cells))), 100
+            )
+        )
     return sample
 
 

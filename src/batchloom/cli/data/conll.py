@@ -17,6 +17,7 @@ from batchloom.core.errors import BatchError, count
 
 _TAG = re.compile(r"O|[BIESLU]-\S+|[BI]")
 _CONLL_U = ["ids", "tokens", "lemmas", "tags", "xpos", "feats", "heads", "deprels", "deps", "misc"]
+_MOST = limits.COLUMNS  # One cell more is enough to refuse a line.
 # A line's number, its length and its cells.
 Sentence = list[tuple[int, int, list[str]]]
 
@@ -52,7 +53,9 @@ def looks_like_conll(lines: Sequence[str]) -> bool:
     even = [cells for cells in rows if len(cells) == width]
     return (
         agreeing > 0.9 * len(rows)
-        and (len(sentences) > 1 or not usual_names(lines[0].split()))  # A table of words has a header and no gaps.
+        and (
+            len(sentences) > 1 or not usual_names(lines[0].split()[:100])
+        )  # A table of words has a header and no gaps.
         and not any(" " in cells[0] for cells in even)
         and any(any("-" in cells[place] for cells in even) for place in _tag_columns(even))
     )
@@ -69,7 +72,8 @@ def _sentences(name: str, lines: Iterable[str], delimiter: str, skipped: Skipped
     for number, line in enumerate(lines, 1):
         # Not `split()`: a no-break space can be a token.
         bare = line.strip(" \t\r\n")
-        cells = re.split("[ \t]+", bare) if delimiter == " " else [cell.strip(" ") for cell in bare.split(delimiter)]
+        parts = re.split("[ \t]+", bare, maxsplit=_MOST) if delimiter == " " else bare.split(delimiter, _MOST)
+        cells = [cell.strip(" ") for cell in parts]
         if line.isspace() or cells[0].startswith("-DOCSTART-"):
             if not line.isspace():
                 skipped.add("-DOCSTART- line", number)

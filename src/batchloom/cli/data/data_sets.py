@@ -90,8 +90,8 @@ def from_hub(name: str, dialect: Dialect) -> Part:
     def blocks(most_rows: int) -> Iterator[Block]:
         start = 0
         for rows in loaded.with_format("arrow").iter(most_rows):
-            for batch in rows.select(schema.names).cast(schema).to_batches():
-                for piece, _ in arrow_batches.pieces(batch, name, start) if len(batch) else ():
+            for batch in rows.select(schema.names).to_batches():
+                for piece, _ in arrow_batches.pieces(arrow_batches.as_plain(batch, schema), name, start):
                     yield Block(name, "row", range(start + 1, start + len(piece) + 1), arrow=pa.table(piece))
                     start += len(piece)
 

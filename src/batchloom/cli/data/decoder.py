@@ -51,18 +51,26 @@ class _Parquet:
 
 class _Arrow:
     def __init__(self, path: str, name: str) -> None:
-        self._path = path
+        self._source = pa.memory_map(path)
+        self._is_file = self._source.read_at(6, 0) == b"ARROW1"
         self.schema = self._open().schema
 
     def _open(self) -> Any:
-        source, options = pa.memory_map(self._path), pa.ipc.IpcReadOptions(use_threads=False)
-        is_file = source.read_at(6, 0) == b"ARROW1"
-        return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source, options=options)
+        self._source.seek(0)
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return (pa.ipc.open_file if self._is_file else pa.ipc.open_stream)(self._source, options=options)
 
     def _stored(self) -> Iterator[pa.RecordBatch]:
-        reader = self._open()
-        is_file = isinstance(reader, pa.ipc.RecordBatchFileReader)
-        return map(reader.get_batch, range(reader.num_record_batches)) if is_file else iter(reader)
+        reader, size = self._open(), self._source.size()
+        if self._is_file:
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+            return
+        yield from reader
+        # pyarrow stops quietly in both cases, and rows would be lost.
+        if self._source.tell() < size:
+            raise ValueError("more follows the end of its stream")
+        if self._source.read_at(8, size - 8) != b"\xff" * 4 + bytes(4):
+            raise ValueError("its stream has no end")
 
     def survey(self) -> tuple[int, int]:
         return sum(batch.num_rows for batch in self._stored()), 0
@@ -100,7 +108,7 @@ def _answer(path: str, name: str, format: str, most_rows: int | None = None) -> 
             for batch in source.batches(step):
                 batch.validate(full=format == "parquet")
                 batch, seen = batch.slice(min(max(sent - seen, 0), len(batch))), seen + len(batch)
-                for piece, size in arrow_batches.pieces(batch.cast(schema), name, sent) if len(batch) else ():
+                for piece, size in arrow_batches.pieces(arrow_batches.as_plain(batch, schema), name, sent):
                     check_size(sent + len(piece), total + size)
                     yield ROWS, _to_bytes(piece)
                     sent, total = sent + len(piece), total + size

@@ -41,6 +41,14 @@ class Text:
     def where(self, line: int) -> str:
         return f"{self.name}, line {line}"
 
+    def start(self) -> str:
+        """The first characters, enough to tell a file's form by."""
+        start = ""
+        for chunk in self.chunks():
+            if len(start := start + chunk) >= 2**16:
+                break
+        return start
+
     def chunks(self) -> Iterator[str]:
         decoder, line, held, last = codecs.getincrementaldecoder(self._encoding)(), 1, "", "\n"
         for raw in chain(self._file.chunks(), [b""]):
@@ -53,7 +61,7 @@ class Text:
                 what = f"the byte {error.object[error.start]:#04x}" if isinstance(error, UnicodeDecodeError) else "it"
                 raise BatchError(
                     f"{self.where(line)}: {what} is not valid {self._encoding}. "
-                    "Save the file as UTF-8, or name its encoding with --encoding."
+                    "Save the file as UTF-8, or pass --encoding or --format."
                 ) from None
             # The end of a chunk waits for the next: it may be half of a line's end, or Windows' end-of-file mark.
             cut = max(len(text.rstrip("\r\x1a")), len(text) - 2) if raw else len(text.removesuffix("\x1a"))

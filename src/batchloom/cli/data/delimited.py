@@ -18,10 +18,13 @@ from batchloom.cli.data.part import Part, Record, Skipped, part_of_records
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
 
+_NO_VALUE = re.compile(r"[\s=\-\u2013\u2014]*")
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean):?\s*", re.IGNORECASE)
+
 
 def read(file: DataFile, dialect: Dialect) -> Part:
     text, first, delimiter = Text(file, dialect.encoding), dialect.header_line or 1, dialect.delimiter
-    if hint := re.match(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]', next(text.chunks(), "")):  # Excel's way to name it.
+    if hint := re.match(r'"?sep=([^"\r\n])"?[,;\t]*[\r\n]', text.start()):  # Excel's way to name it.
         delimiter, first = delimiter or hint[1], max(first, 2)
     lines = sample_lines(text, first)
     default = "\t" if dialect.format == "tsv" else ","
@@ -46,8 +49,8 @@ def read(file: DataFile, dialect: Dialect) -> Part:
 
 def _is_spaced(as_written: Sample, trimmed: Sample) -> bool:
     """Whether the spaces after the delimiters are the typist's. Otherwise they are text, and change its tokens."""
-    after_delimiters = [cell for _, cells in as_written for cell in cells[1:] if cell]
-    if after_delimiters and all(cell.startswith(" ") for cell in after_delimiters):
+    spaces = [[cell.startswith(" ") for cell in cells[1:] if cell] for _, cells in as_written]
+    if spaces and spaces[0] and all(spaces[0]) and 2 * sum(map(any, spaces[1:])) >= len(spaces) - 1:
         return True
     agreeing = [usual_width([cells for _, cells in sample])[1] for sample in (as_written, trimmed)]
     return agreeing[1] > agreeing[0]
@@ -79,7 +82,7 @@ class _Table:
         stream = iter(records)
         header = next(stream) if self.has_header else []
         names = self.names or self._names_in(header)
-        width, empty, first_empty = len(names), 0, 0
+        width, empty, first_empty, last = len(names), 0, 0, None
         for cells in stream:
             if not any(map(str.strip, cells)):
                 empty, first_empty = empty + 1, first_empty if empty else records.line
@@ -95,8 +98,13 @@ class _Table:
                 )
             if cells == header and width > 1:  # Files that were joined end to end.
                 skipped.add("repeated header", records.line)
+            elif last is None and header and width > 1 and all(map(_NO_VALUE.fullmatch, cells)):
+                skipped.add("ruled line", records.line)
             else:
+                last = records.line, cells
                 yield records.line, records.size, dict(zip(names, cells, strict=False))
+        if last is not None and width > 1 and _TOTAL.fullmatch(next(filter(str.strip, last[1]))):
+            skipped.doubt(last[0], "the last row looks like a total, but is read as a row. If it is one, remove it.")
 
     def _names_in(self, header: list[str]) -> list[str]:
         where, names = self.text.where(self.first_line), [name.strip() for name in header]

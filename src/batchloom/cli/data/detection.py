@@ -48,9 +48,9 @@ def find_format(file: DataFile, dialect: Dialect) -> str:
 
 def _by_content(text: Text, named: str | None, dialect: Dialect) -> str:
     try:
-        lines = sample_lines(text)
+        lines = [line[: 2**16] for line in sample_lines(text)]
     except BatchError:
-        if named is None and next(text.chunks()).lstrip().startswith(("[", "{")):
+        if named is None and text.start().lstrip().startswith(("[", "{")):
             return "json"  # A whole document on one line may be longer than any row.
         raise
     start = "".join(lines[:100]).lstrip()

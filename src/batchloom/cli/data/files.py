@@ -8,7 +8,6 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from batchloom.cli.data import limits
 from batchloom.core.errors import BatchError
 
 CHUNK_BYTES = 2**18
+_HEAD_BYTES = 4096
 
 
 class DataFile:
@@ -56,8 +56,11 @@ class DataFile:
 
     @cached_property
     def head(self) -> bytes:
-        with closing(self.chunks()) as chunks:  # type: ignore[type-var]
-            return next(chunks, b"")[:4096]
+        head = b""
+        for chunk in self.chunks():
+            if len(head := head + chunk) >= _HEAD_BYTES:
+                break
+        return head[:_HEAD_BYTES]
 
     def chunks(self) -> Iterator[bytes]:
         total = 0

@@ -33,7 +33,7 @@ def read(file: DataFile, dialect: Dialect) -> Part:
     text = Text(file, dialect.encoding)
     rows, has_lines = _find_rows(text, dialect)
     # Where the whole file is one line, the row's number says more.
-    if has_lines and "\n" in next(text.chunks(), "").strip():
+    if has_lines and "\n" in text.start().strip():
         return part_of_records(file.name, lambda _: rows())
     return part_of_records(
         file.name, lambda _: ((row, size, values) for row, (_, size, values) in enumerate(rows(), 1)), unit="row"

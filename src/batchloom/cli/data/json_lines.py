@@ -17,7 +17,7 @@ from batchloom.core.errors import BatchError
 
 def read(file: DataFile, dialect: Dialect) -> Part:
     text = Text(file, dialect.encoding)
-    if dialect.json_key or re.match(r"\s*(\[\s*\{|\{[ \t]*[\r\n])", next(text.chunks(), "")):
+    if dialect.json_key or re.match(r"\s*(\[\s*\{|\{[ \t]*[\r\n])", text.start()):
         return json_document.read(file, dialect)  # A list of objects, or objects that are spread over lines.
 
     def rows(skipped: Skipped) -> Iterator[Record]:

@@ -14,7 +14,7 @@ from batchloom.cli.data.decoding import Text, line_ends
 from batchloom.core.errors import BatchError
 
 _SPACE = re.compile(r"[ \t\r\n]*")
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 # A number or a word that is cut by the end of the buffer can look whole, or look wrong. None is this long.
 _MARGIN = 32
 
@@ -30,11 +30,12 @@ DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def is_too_deep(source: str) -> bool:
-    """For valid JSON only: on other text the search for strings could take quadratic time."""
+    """Whether this valid JSON is nested past the limit."""
     if source.count("[") + source.count("{") <= limits.NESTING:
         return False
-    brackets = re.sub(r"[^\[\]{}]+", "", _STRING.sub("", source))
-    return max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0) > limits.NESTING
+    outside_strings = "".join(source.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    brackets = outside_strings.encode().translate(None, _NOT_BRACKETS)
+    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > limits.NESTING
 
 
 def kind_of(value: Any) -> str:

@@ -20,11 +20,13 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _LONGEST = 400
+# Full-width forms and the minus sign. Not NFKC, which would read 10² as 102.
+_PLAIN = {**{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}, 0x2212: ord("-")}
 
 
 def readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a finite number. `1,234` has two."""
-    cell = cell.strip().replace("\u2212", "-")
+    cell = cell.strip().translate(_PLAIN)
     found = {}
     for mark, pattern in _NUMBER.items():
         if len(cell) <= _LONGEST and (match := pattern.fullmatch(cell)):

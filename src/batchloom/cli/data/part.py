@@ -30,19 +30,25 @@ class Part:
 
 
 class Skipped:
-    """A count of the lines that give no row, by kind."""
+    """A count of the lines that give no row, by kind, and the lines that perhaps should give none."""
 
     def __init__(self) -> None:
         self._lines: Counter[str] = Counter()
         self._first: dict[str, int] = {}
+        self._doubts: list[tuple[int, str]] = []
 
     def add(self, kind: str, line: int, lines: int = 1) -> None:
         self._lines[kind] += lines
         self._first.setdefault(kind, line)
 
+    def doubt(self, line: int, why: str) -> None:
+        self._doubts.append((line, why))
+
     def tell(self, name: str) -> None:
         for kind, lines in self._lines.items():
             note(f"{name}: skipped {count(lines, kind)}; the first is line {self._first[kind]}.")
+        for line, why in self._doubts:
+            note(f"warning: {name}, line {line}: {why}")
 
 
 def filled_lines(lines: Iterator[str], skipped: Skipped) -> Iterator[tuple[int, str]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import re
 from collections.abc import Sequence
 from itertools import islice
 
@@ -12,8 +11,6 @@ from batchloom.cli.data.decoding import Text
 from batchloom.cli.data.names import is_name, usual_names
 from batchloom.cli.data.numbers import readings
 from batchloom.core.errors import BatchError
-
-_QUOTED_CELL = re.compile(r'(?<![^\t])"[^"]*(?:""[^"]*)*"(?![^\t\r\n])')
 
 
 def find_delimiter(text: Text, lines: Sequence[str], default: str, quotes: bool | None) -> str:
@@ -43,13 +40,12 @@ def uses_quoting(text: Text, first_line: int) -> bool:
     try:
         for cells in records:
             if '"' in (raw := "".join(records.raw)):
-                quoted = _QUOTED_CELL.findall(raw)
-                if '"' in _QUOTED_CELL.sub("", raw):
+                if not (quoted := _quoted_cells(raw, cells)):
                     strays += 1  # A program that quotes would have quoted that cell too.
                 else:
                     first = first or (records.line, quoted[0])
                     splits_unevenly = any(line.count("\t") + 1 != len(cells) for line in records.raw)
-                    escapes = len(records.raw) == 1 and any('"' in cell[1:-1] for cell in quoted)
+                    escapes = len(records.raw) == 1 and any('"' in cell for cell in quoted)
                     proofs += splits_unevenly or escapes or (is_header and len(records.raw) == 1)
             is_header = is_header and sum(map(bool, cells)) < 2 and not usual_names(cells)
     except (csv.Error, BatchError):  # A quote that never closes. Any other fault is met again when the rows are read.
@@ -62,6 +58,20 @@ def uses_quoting(text: Text, first_line: int) -> bool:
         f"{text.where(first[0])}: the quotes around {first[1][:40]!r} could mark a cell or be part of its text. "
         "Pass --quotes or --no-quotes."
     )
+
+
+def _quoted_cells(raw: str, cells: list[str]) -> list[str]:
+    """The cells that stand in quotes in this record, or none if any quote is not where a program would put it."""
+    quoted, at = [], 0
+    for cell in cells:
+        written = cell
+        if '"' in cell or raw.startswith('"', at):
+            written = '"' + cell.replace('"', '""') + '"'
+            quoted.append(cell)
+        if not raw.startswith(written, at):
+            return []
+        at += len(written) + 1
+    return quoted
 
 
 def find_header(text: Text, sample: Sample) -> int:
@@ -83,10 +93,14 @@ def find_header(text: Text, sample: Sample) -> int:
     fitting = next((place for place in wide if len(records[place]) == width), wide[0])
     # A narrow line of names above a wider table is its header still, and the rows are at fault.
     found = wide[0] if is_names(records[wide[0]]) and sample[wide[0]][0] + 1 in dict(sample) else fitting
+    named = {}
     for place in wide[:20]:
         names, after_gap = usual_names(records[place]), place > 0 and sample[place][0] > sample[place - 1][0] + 1
-        if names and (place <= found or (is_names(records[place]) and (names > 1 or after_gap))):
-            return place
+        may_follow_notes = is_names(records[place]) and (names > 1 or after_gap)
+        if names and (place <= found or (may_follow_notes and (not named or place <= found + 2))):
+            named[place] = names
+    if named:
+        return max(named, key=named.__getitem__)
     if usual_names(records[0]) and sum(bool(cell.strip()) for cell in records[0]) == 1:
         return 0
     _refuse_a_row_as_header(text, sample[found][0], records[found], records[found + 1 :])
