@@ -150,3 +150,8 @@ def within_a_group(rank):
 
 def test_a_group_leaves_the_other_ranks_out():
     assert on_ranks(3, within_a_group) == [([0, 2], {0, 2}), True, ([0, 2], {0, 2})]
+
+
+def test_the_shape_of_a_rank_without_rows_does_not_count():
+    first, second = on_ranks(2, pad, [torch.ones(1, 2), torch.ones(0, 9, 9)], {})
+    assert (first.shape, second.shape) == ((1, 2), (0, 2))

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import batchloom as bl
+from batchloom.distributed.models import without_ddp
 from batchloom.distributed.ranks import Ranks
 from batchloom.running import sharing
 from tests.distributed.ranks import on_ranks, refusal
@@ -149,6 +150,8 @@ def mistaken(rank, kind):
     rows, options = [{"x": 1, "y": 1}] * 600, {"batch_size": 300}
     if kind == "lengths":
         rows = rows[rank:]
+    elif kind == "the last row":
+        rows = [*rows, {"x": rank, "y": 1}]
     elif kind == "late":
         rows = iter([*rows, {"x": rank, "y": 1}])
     elif kind == "options":
@@ -162,6 +165,7 @@ def mistaken(rank, kind):
     ("kind", "cause"),
     [
         ("lengths", "different data"),
+        ("the last row", "different data"),
         ("late", "streams differ"),
         ("options", "different batches"),
         ("a field", "'y', dataset row 300"),
@@ -293,3 +297,25 @@ def test_a_folder_that_is_not_shared_is_refused_before_any_step(tmp_path):
     job.evaluate(tmp_path / "1")
     for message, seen in on_ranks(2, to_own_folder, tmp_path):
         assert ("ranks [1] do not see the folder" in message, seen) == (True, [])
+
+
+def with_another_part(rank, out):
+    job.evaluate(out, data=iter([] if rank else job.ROWS[:5]), sharded=True)
+    return str(refusal(job.evaluate, out, data=iter(job.ROWS[5:7] if rank else job.ROWS[:5]), sharded=True))
+
+
+def test_a_part_of_which_nothing_is_stored_cannot_change_and_renumber_the_others(tmp_path):
+    assert all("how many rows each rank has" in message for message in on_ranks(2, with_another_part, tmp_path))
+
+
+def ddp_within_a_group(rank):
+    model, group = torch.nn.BatchNorm1d(2), torch.distributed.new_group([1, 2])
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    model.running_mean.fill_(rank)
+    if rank:
+        without_ddp(wrapped, together=True, group=group)
+    return model.running_mean[0].item()
+
+
+def test_a_ddp_model_does_not_wait_for_ranks_outside_the_group():
+    assert on_ranks(3, ddp_within_a_group) == [0, 1, 1]

@@ -288,3 +288,17 @@ def test_no_rows_give_no_batches(empty):
 def test_what_cannot_be_planned_is_refused(data, options):
     with pytest.raises(bl.BatchError):
         list(bl.loader(data, **options))
+
+
+@pytest.mark.parametrize("options", [{"multiple_of": 8}, {"max_length": 2, "overflow": "truncate"}, {"pack": True}])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.filterwarnings("ignore:truncated")
+def test_on_a_stream_a_vector_as_long_as_its_rows_tokens_stays_a_vector(options, workers):
+    rows = token_rows([3, 3, 5, 5], vector=lambda rng, _: [0.5, 1.5, 2.5])
+    batches = bl.loader(iter(rows), bl.Collator(**options), batch_size=2, num_workers=workers)
+    assert [batch["vector"].tolist() for batch in batches] == [[[0.5, 1.5, 2.5]] * 2] * 2
+
+
+def test_too_few_lengths_for_a_stream_are_refused():
+    with pytest.raises(bl.BatchError, match="has 1 entries, but the data has more rows"):
+        list(bl.loader(iter(ROWS), max_tokens=50, lengths=[5]))

@@ -218,3 +218,19 @@ def test_a_row_that_comes_padded_on_the_left_scores_as_it_would_without():
         model, [{"input_ids": [0, 0, 7, 8, 9], "attention_mask": [0, 0, 1, 1, 1]}], collator, keep=["token_log_probs"]
     )
     assert_scores(padded, [log_probs(*reference("gpt2", model, {"input_ids": [7, 8, 9]})[1:])])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "bert", "t5"])
+def test_torchmetrics_perplexity_gets_the_logits_of_scored_tokens(family):
+    model, rows, collator = setting(family)
+    expected = torch.cat([log_probs(*reference(family, model, row)[1:]) for row in rows]).mean().neg().exp().item()
+    metrics = {"theirs": torchmetrics.text.Perplexity()}
+    assert bl.evaluate(model, rows, collator, metrics=metrics, max_tokens=50).metrics["theirs"] == pytest.approx(
+        expected, rel=1e-4
+    )
+
+
+def test_torchmetrics_perplexity_does_not_take_probabilities_for_logits():
+    rows, metrics = [{"x": [0.25, 0.75], "label": 0}] * 3, {"theirs": torchmetrics.text.Perplexity()}
+    results = bl.evaluate(None, rows, step=lambda _, batch: {"chances": batch["x"]}, metrics=metrics)
+    assert results.metrics["theirs"] == pytest.approx(4)

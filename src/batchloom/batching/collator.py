@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextvars import ContextVar
 from typing import Any
 
@@ -161,11 +161,14 @@ class Collator:
             entries = self._read(check_rows(sample))[0]
         except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
             return self
+        return self.knowing({path for path, entry in entries.items() if entry.vary and not entry.follows_tokens})
+
+    def knowing(self, not_per_token: Set[Path]) -> Collator:
+        if not_per_token <= self.not_per_token:
+            return self
         informed = copy.copy(self)
-        informed.not_per_token = frozenset(
-            path for path, entry in entries.items() if entry.vary and not entry.follows_tokens
-        )
-        return informed if informed.not_per_token else self
+        informed.not_per_token |= frozenset(not_per_token)
+        return informed
 
     def pad_values(self) -> dict[str, int]:
         """By field name; others pad with 0. Padding counts as special, or code that reads that mask would take it for

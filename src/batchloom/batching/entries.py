@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Meta
-from batchloom.batching.column import Column, fill_absent, settle
+from batchloom.batching.column import Column
 from batchloom.batching.field import Field, field_for
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, label_alias
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.sequences import Entry
+from batchloom.batching.shapes import fill_absent, settle
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.layout import Layout
 from batchloom.core.ragged import Ragged, fill_value

@@ -67,6 +67,11 @@ def from_bytes(raw: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.from_numpy(array.copy()).view(dtype) if len(array) else torch.zeros(0, dtype=dtype)
 
 
+def from_array(array: Any) -> Any:
+    """A NumPy array's copy: a tensor if it holds numbers, and otherwise lists."""
+    return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else array.tolist()
+
+
 def _encode(value: Any, stand_in: Callable[[Any], str] | None) -> Any:
     encode = functools.partial(_encode, stand_in=stand_in)
     if isinstance(value, np.generic):
@@ -84,10 +89,7 @@ def _encode(value: Any, stand_in: Callable[[Any], str] | None) -> Any:
     if isinstance(value, bytes):
         return {"$": "bytes", "value": base64.b64encode(value).decode()}
     if isinstance(value, np.ndarray):
-        return {
-            "$": "array",
-            "value": encode(torch.from_numpy(value.copy()) if value.dtype.kind in "biufc" else value.tolist()),
-        }
+        return {"$": "array", "value": encode(from_array(value))}
     if isinstance(value, torch.Tensor):
         raw = base64.b64encode(raw_bytes(value)).decode()
         return {"$": "tensor", "value": raw, "dtype": dtype_name(value.dtype), "shape": list(value.shape)}

@@ -83,3 +83,14 @@ def nest(leaves: Iterable[tuple[Path, Any]]) -> dict[Any, Any]:
         is_sequence = all(isinstance(child, Index) and child == place for place, child in enumerate(node))
         tree[key] = tuple(node.values()) if is_sequence else node
     return tree
+
+
+def path_to_json(path: Path, spell: Callable[[Hashable], Any] = str) -> list[Any]:
+    """A place in a tuple is written as `[2]`, to tell it from the key `2`. `spell` writes keys that JSON lacks."""
+    return [
+        [int(key)] if isinstance(key, Index) else key if isinstance(key, (str, int)) else spell(key) for key in path
+    ]
+
+
+def path_from_json(keys: Iterable[Any]) -> Path:
+    return tuple(Index(key[0]) if isinstance(key, list) else key for key in keys)

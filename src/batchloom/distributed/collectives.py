@@ -13,7 +13,17 @@ from torch.nn import functional
 from batchloom.core import codec
 from batchloom.core.errors import BatchError
 from batchloom.core.ragged import fill_value
-from batchloom.core.tree import Children, Index, Path, map_leaves, name_of, nest, split_containers, walk
+from batchloom.core.tree import (
+    Children,
+    Path,
+    map_leaves,
+    name_of,
+    nest,
+    path_from_json,
+    path_to_json,
+    split_containers,
+    walk,
+)
 from batchloom.distributed.ranks import Ranks
 
 
@@ -78,6 +88,7 @@ def pad_across_processes(tree: Any, *, fill: float = 0, side: str = "right", gro
         if not torch.is_tensor(leaf) or not leaf.ndim:
             return leaf
         shapes = [found[path].detail for found in everyones if path in found]
+        shapes = [shape for shape in shapes if shape[0]] or shapes  # A rank without rows may pass any empty tensor.
         ndim = max(map(len, shapes))
         widths = np.max([shape[1:] for shape in shapes if len(shape) == ndim], axis=0).astype(int).tolist()
         if not len(leaf):
@@ -106,7 +117,7 @@ def _describe_rows(leaf: Any) -> _Leaf:
     if leaf is None or (isinstance(leaf, Mapping) and not leaf):
         return _Leaf(None, 0, None)
     if isinstance(leaf, np.ndarray):
-        leaf = torch.from_numpy(leaf.copy()) if leaf.dtype.kind in "biufc" else leaf.tolist()
+        leaf = codec.from_array(leaf)
     if torch.is_tensor(leaf):
         leaf = leaf if leaf.ndim else leaf[None]
         return _Leaf(_what(leaf), len(leaf), [codec.dtype_name(leaf.dtype), list(leaf.shape)], codec.raw_bytes(leaf))
@@ -122,10 +133,7 @@ def _exchange(describe: Callable[[], dict[Path, _Leaf]], ranks: Ranks) -> list[d
     failure, leaves = None, {}
     try:
         leaves = describe()
-        listed = [
-            [[[key] if isinstance(key, Index) else key for key in path], *leaf[:3], len(leaf.raw)]
-            for path, leaf in leaves.items()
-        ]
+        listed = [[path_to_json(path, lambda key: key), *leaf[:3], len(leaf.raw)] for path, leaf in leaves.items()]
         header = codec.dumps(listed).encode()
     except Exception as error:
         failure, leaves, header = error, {}, codec.dumps(str(error)).encode()
@@ -138,8 +146,8 @@ def _exchange(describe: Callable[[], dict[Path, _Leaf]], ranks: Ranks) -> list[d
             raise BatchError(f"rank {rank}: {listed}") from failure
         found = {}
         for keys, what, rows, detail, size in listed:
-            path = tuple(Index(key[0]) if isinstance(key, list) else key for key in keys)
-            found[path], start = _Leaf(what, rows, detail, payload[start : start + size]), start + size
+            found[path_from_json(keys)] = _Leaf(what, rows, detail, payload[start : start + size])
+            start += size
         everyones.append(found)
     return everyones
 

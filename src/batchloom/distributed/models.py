@@ -15,17 +15,19 @@ from batchloom.core.errors import BatchError
 from batchloom.distributed.lockstep import Lockstep
 
 
-def without_ddp(model: Any, *, together: bool) -> Any:
+def without_ddp(model: Any, *, together: bool, group: Any = None) -> Any:
     """The module inside DDP, whose own forward would wait for ranks that have no batch.
 
-    If the ranks run `together`, they take rank 0's buffers first, as DDP would have them do.
+    If the ranks run `together`, they take the first one's buffers, as DDP would have them do. With a `group`, only its
+    ranks are here to take them.
     """
     outer = [model, *(model.children() if type(model).__name__ == "OptimizedModule" else ())]
     ddp = next((module for module in outer if isinstance(module, DistributedDataParallel)), None)
     if ddp is None:
         return model
+    group = ddp.process_group if group is None else group
     for buffer in ddp.module.buffers() if together and ddp.broadcast_buffers else ():
-        dist.broadcast(buffer, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
+        dist.broadcast(buffer, dist.get_global_rank(group, 0), group)
     return ddp.module
 
 

@@ -16,6 +16,7 @@ from batchloom.batching.plain import NotPlainError
 from batchloom.batching.prepared import PreparedTable
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError
+from batchloom.core.tree import Path
 from batchloom.loading.sources import ArrowRows, IndexedRows, Source
 
 _SAMPLE_ROWS = 32
@@ -25,6 +26,7 @@ class Fetched(NamedTuple):
     row_ids: list[int]
     rows: Rows | PreparedTable
     is_filler: bool = False
+    not_per_token: frozenset[Path] = frozenset()
 
 
 class RowFetcher(Dataset[Any]):
@@ -55,9 +57,8 @@ class RowFetcher(Dataset[Any]):
 
     def __getitems__(self, job: list[int]) -> Fetched:
         rows = getattr(job, "rows", None) or self._prepared
-        return Fetched(
-            list(job), self._source().take(list(job)) if rows is None else rows, getattr(job, "is_filler", False)
-        )
+        rows = self._source().take(list(job)) if rows is None else rows
+        return Fetched(list(job), rows, getattr(job, "is_filler", False), getattr(job, "not_per_token", frozenset()))
 
 
 class CollateWithIds:
@@ -69,12 +70,13 @@ class CollateWithIds:
     def __call__(self, fetched: Any) -> Any:
         if not isinstance(fetched, Fetched):
             return self.collator(fetched)
-        row_ids, rows, is_filler = fetched
+        row_ids, rows, is_filler, not_per_token = fetched
+        collator = self.collator.knowing(not_per_token) if not_per_token else self.collator  # type: ignore[attr-defined]
         if isinstance(rows, ARROW_TABLES) and not isinstance(self.collator, Collator):
             rows = rows.to_pylist()
         token = caller_reports_truncation.set(True)
         try:
-            batch = rows.collate(row_ids) if isinstance(rows, PreparedTable) else self.collator(rows)
+            batch = rows.collate(row_ids) if isinstance(rows, PreparedTable) else collator(rows)
         except BatchError as error:
             error.locate(row_ids)
             raise
@@ -99,10 +101,13 @@ def _weightless(batch: Any) -> Any:
     return batch
 
 
-def informed(collator: Any, source: Source) -> Any:
-    """The collator after a look at some rows, if it has an option for which that matters."""
+def informed(collator: Any, source: Source | None) -> Any:
+    """The collator after a look at some rows, if it has an option for which that matters.
+
+    A stream cannot be looked into beforehand. Each of its windows is, and its jobs bring along what that showed.
+    """
     if not isinstance(collator, Collator) or not isinstance(source, IndexedRows) or not len(source):
         return collator
     if not (collator.multiple_of or collator.max_length or collator.packing):
         return collator
-    return collator.informed_by(source.take(list(range(0, len(source), -(-len(source) // _SAMPLE_ROWS)))))
+    return collator.informed_by(source.sample(_SAMPLE_ROWS))

@@ -13,7 +13,9 @@ import numpy as np
 from batchloom.batching.reading import Rows
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints, offsets_of
+from batchloom.core.tree import Path
 from batchloom.loading.best_fit import best_fit
+from batchloom.loading.fetching import informed
 from batchloom.loading.sizes import Ruler
 from batchloom.loading.sources import ArrowRows, IndexedRows, Source, Stream
 
@@ -68,18 +70,20 @@ class Job(list[int]):
     """The row ids of one batch. A stream cannot be asked for a row again, so its jobs bring the rows along."""
 
     rows: Rows | None = None
+    not_per_token: frozenset[Path] = frozenset()
     is_filler = False
 
     @classmethod
-    def of(cls, ids: Ints, places: Ints, held: IndexedRows | None) -> Job:
+    def of(cls, ids: Ints, places: Ints, held: IndexedRows | None, knowing: Any) -> Job:
+        """`knowing` is a collator or a job that knows which fields of the stream are not per token."""
         job = cls(ids[places].tolist())
         if held is not None:
-            job.rows = held.take(places.tolist())
+            job.rows, job.not_per_token = held.take(places.tolist()), getattr(knowing, "not_per_token", frozenset())
         return job
 
     def only(self, places: Iterable[int]) -> Job:
         held = None if self.rows is None else (IndexedRows if isinstance(self.rows, list) else ArrowRows)(self.rows)
-        return Job.of(np.array(self), np.array(list(places)), held)
+        return Job.of(np.array(self), np.array(list(places)), held, self)
 
 
 class Plan:
@@ -114,9 +118,10 @@ class Plan:
         return chain.from_iterable(self.jobs_by_window(epoch))
 
     def jobs_by_window(self, epoch: int) -> Iterator[Iterator[Job]]:
-        random = self._random(epoch)
+        random, collator = self._random(epoch), self.ruler.collator
         for ids, sizes, held in self._windows(random):
-            yield (Job.of(ids, places, held) for places in self.group(sizes, random))
+            collator = informed(collator, held)
+            yield (Job.of(ids, places, held, collator) for places in self.group(sizes, random))
 
     def count(self, epoch: int) -> int:
         """How many batches the epoch has."""

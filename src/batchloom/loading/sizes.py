@@ -31,7 +31,7 @@ class Ruler:
 
     def __init__(self, collator: Any, lengths: Lengths, new_tokens: int = 0, copies: int = 1) -> None:
         """In generation a row grows by `new_tokens`, and beams make `copies` of it."""
-        self._new_tokens, self._copies = new_tokens, copies
+        self.collator, self._new_tokens, self._copies = collator, new_tokens, copies
         self.packs = getattr(collator, "packing", None) is not None
         self._fields: Mapping[str, Field] = getattr(collator, "fields", {})
         self._max_length = collator.max_length if getattr(collator, "overflow", None) == "truncate" else None
@@ -48,6 +48,8 @@ class Ruler:
         """The sizes of the source's rows from `start` to `stop`, the first of which is dataset row `first_id`."""
         sizes = np.ones((stop - start, 2), np.int64)
         if not (self._lengths is None or isinstance(self._lengths, str) or callable(self._lengths)):
+            if first_id + len(sizes) > len(self._lengths):
+                raise BatchError(f"lengths= has {len(self._lengths)} entries, but the data has more rows.")
             sizes[:, 1] = self._lengths[first_id : first_id + len(sizes)]
         else:
             step = source.block_rows

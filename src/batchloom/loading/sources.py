@@ -42,6 +42,10 @@ class IndexedRows:
     def span(self, start: int, stop: int) -> Rows:
         return self.data[start:stop] if type(self.data) is list else self.take(list(range(start, stop)))
 
+    def sample(self, most: int) -> Rows:
+        """Rows at even steps from the first to the last, of which there must be one."""
+        return self.take(np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(int).tolist())
+
 
 class ArrowRows(IndexedRows):
     """An Arrow table."""

@@ -108,4 +108,7 @@ class Engine:
             return False
         # Convolutions use TF32 by default, and matrix products on request.
         convolves = any(type(module).__name__.startswith("Conv") for module in self.model.modules())
-        return convolves or torch.backends.cuda.matmul.fp32_precision == "tf32"
+        matmul = torch.backends.cuda.matmul  # Older versions of torch have the flag only.
+        return convolves or (
+            matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+        )

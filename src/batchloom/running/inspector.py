@@ -18,8 +18,8 @@ from batchloom.core.tree import Path, map_leaves, name_of
 from batchloom.running.axes import Declared, Frame
 from batchloom.running.engine import Engine, Returned
 from batchloom.running.failures import blame, is_out_of_memory
-from batchloom.running.loss import row_loss
 from batchloom.running.probe import choose_rows
+from batchloom.running.row_loss import row_loss
 from batchloom.running.splitter import Rules, Splitter
 from batchloom.running.spot_check import refill_padding, sees_padding
 

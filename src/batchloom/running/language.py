@@ -14,8 +14,9 @@ from batchloom.core.compare import agree, is_half
 from batchloom.core.errors import BatchError, require_positive
 from batchloom.core.model import context_length, unwrap
 from batchloom.running.forward import Forward
-from batchloom.running.loss import LOSS_NAMES, Terms, log_normaliser, log_probabilities, loss_terms, row_loss
+from batchloom.running.loss import LOSS_NAMES, Terms, log_normaliser, log_probabilities, loss_terms
 from batchloom.running.outputs import named_outputs
+from batchloom.running.row_loss import row_loss
 from batchloom.running.transfer import Transfer
 from batchloom.running.vocabulary_head import HeadDiffersError, run_without_head
 from batchloom.running.windows import causal_windows, crop, masked_windows

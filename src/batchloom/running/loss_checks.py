@@ -32,7 +32,7 @@ class LossChecks:
             if not self._may_assume_loss:
                 return False
         if LABELS in batch and batch.row_ids is not None:
-            self._first_row.setdefault(bool(terms), self._misaligned_row(frame) or batch.row_ids[0])
+            self._first_row.setdefault(bool(terms), batch.row_ids[self._misaligned(frame) or 0])
             self._refuse_partial_loss()
         if terms and GIVEN not in terms:
             self._refuse_misaligned(frame)
@@ -61,10 +61,6 @@ class LossChecks:
         if labels.present is not None:
             differs &= labels.present
         return int(differs.argmax()) if differs.any() else None
-
-    def _misaligned_row(self, frame: Frame) -> int | None:
-        position = self._misaligned(frame)
-        return None if position is None or frame.batch.row_ids is None else frame.batch.row_ids[position]
 
     def _refuse_misaligned(self, frame: Frame) -> None:
         """Such a row fails alone, but in a batch its labels are padded and seem to fit."""

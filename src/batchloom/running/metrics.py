@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from batchloom.core.errors import BatchError
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import map_leaves
 from batchloom.results.chunk import take_cells
 from batchloom.results.results import Results
+from batchloom.running.metric_inputs import MetricInputs, scores_sequences
 from batchloom.running.scores import Scores, pair_up, vector_size_of
 
 
@@ -37,7 +37,7 @@ class Metrics:
                 )
         self._fed = False
         self._vector_size: int | None = None
-        self._got_probabilities: bool | None = None
+        self._inputs = MetricInputs()
 
     @property
     def merge(self) -> bool:
@@ -53,7 +53,7 @@ class Metrics:
     def join(self, share: Callable[[Any], list[Any]], rank: int) -> None:
         """Add the other ranks' counts to this one's."""
         states = {name: metric.metric_state for name, metric in self.objects.items()}
-        everyones = share([states, self._fed, self._got_probabilities])
+        everyones = share([states, self._fed, self._inputs.got_probabilities])
         if {True, False} <= {theirs[2] for theirs in everyones}:
             raise BatchError("some predictions look like probabilities and some do not. Name logits 'logits'.")
         self._fed = any(theirs[1] for theirs in everyones)
@@ -73,7 +73,7 @@ class Metrics:
             return
         self._fed = True
         for name, metric in self.objects.items():
-            if not (_scores_sequences(metric) and isinstance(scores.targets, Ragged) and scores.targets.layout.ndim):
+            if not (scores_sequences(metric) and isinstance(scores.targets, Ragged) and scores.targets.layout.ndim):
                 self._feed(name, metric, scores, *whole)
                 continue
             for row in range(len(scores.targets)):
@@ -87,13 +87,7 @@ class Metrics:
         self, name: str, metric: Any, scores: Scores, guesses: Any, wanted: Any, as_one_row: bool = False
     ) -> None:
         if torch.is_tensor(guesses):
-            width = _option(metric, "num_labels") or _option(metric, "num_outputs") or 1
-            if width > 1 and guesses.shape == wanted.shape:
-                guesses, wanted = guesses.reshape(-1, width), wanted.reshape(-1, width)
-            if scores.may_be_logits and guesses.is_floating_point():
-                guesses, wanted = self._for_metric(metric, guesses, wanted, scores.name, scores.loss_form)
-            if as_one_row and width == 1:
-                guesses, wanted = guesses.movedim(0, -1)[None], wanted[None]
+            guesses, wanted = self._inputs.prepare(metric, scores, guesses, wanted, as_one_row)
         try:
             metric.update(guesses, wanted)
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:
@@ -102,49 +96,6 @@ class Metrics:
                 f"targets: {error}\nCheck its options, or choose its inputs with predictions= and targets=.",
                 field=scores.name,
             ) from error
-
-    def _for_metric(
-        self, metric: Any, scores: torch.Tensor, targets: torch.Tensor, name: str, loss_form: str | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        scores = scores if scores.dtype == torch.float64 else scores.float()
-        kinds = [kind for part in _parts(metric) for kind in type(part).__mro__]
-        modules = {kind.__module__.rpartition(".")[0] for kind in kinds}
-        classifies = "torchmetrics.classification" in modules
-        if scores.ndim == targets.ndim + 1 and scores.shape[-1] == 1:
-            scores = scores[..., 0]
-        if "torchmetrics.regression" in modules:
-            return scores, targets
-        if scores.ndim == targets.ndim + 1 and not targets.is_floating_point():
-            scores = self._probabilities(scores, name, exclusive=True)
-            if classifies and scores.shape[-1] == 2 and any(k.__name__.startswith("Binary") for k in kinds):
-                return scores[..., 1], targets
-            # A question with fewer choices than the metric has classes: the absent ones can never win.
-            absent = (_option(metric, "num_classes") or 0) - scores.shape[-1]
-            return functional.pad(scores, (0, absent)) if absent > 0 and scores.shape[-1] else scores, targets
-        if scores.shape == targets.shape and loss_form == "soft cross-entropy":
-            scores = self._probabilities(scores, name, exclusive=True)
-            return scores, targets.argmax(-1) if classifies else targets
-        if scores.shape == targets.shape and (classifies or loss_form == "binary cross-entropy"):
-            is_whole = classifies and bool((targets == targets.long()).all())
-            return self._probabilities(scores, name, exclusive=False), targets.long() if is_whole else targets
-        return scores, targets
-
-    def _probabilities(self, scores: torch.Tensor, name: str, exclusive: bool) -> torch.Tensor:
-        """torchmetrics guesses for each batch whether it has logits. Here the guess is made once, and held to."""
-        if "logit" not in name:
-            look = bool(((scores >= 0) & (scores <= 1)).all())
-            look = look and (not exclusive or bool(((scores.sum(-1) - 1).abs() < 0.02).all()))
-            if self._got_probabilities is None:
-                self._got_probabilities = look
-            if self._got_probabilities and not look:
-                raise BatchError(
-                    "held probabilities in the first batch, but does not now. If it holds logits, return it from the "
-                    "step under the name 'logits'.",
-                    field=name,
-                )
-            if self._got_probabilities:
-                return scores
-        return scores.softmax(-1) if exclusive else scores.sigmoid()
 
     def finish(self, results: Results) -> None:
         """Add each metric to `results.metrics`. One that saw no rows has no value, and is left out."""
@@ -155,25 +106,6 @@ class Metrics:
                     results.metrics[name] = _plain(self.objects[name].compute())
             elif name not in self.objects and len(results):
                 results.metrics[name] = _plain(metric(results))
-
-
-def _parts(metric: Any) -> list[Any]:
-    """The metric and, for a collection or a wrapper, those inside it."""
-    return list(metric.modules()) if isinstance(metric, torch.nn.Module) else [metric]
-
-
-def _option(metric: Any, name: str) -> Any:
-    return (
-        next((value for part in _parts(metric) if (value := vars(part).get(name))), None)
-        if hasattr(metric, "__dict__")
-        else None
-    )
-
-
-def _scores_sequences(metric: Any) -> bool:
-    """Whether the metric judges a row's positions together, so that it must not get them all in one heap."""
-    is_exact = any(type(part).__name__ == "MulticlassExactMatch" for part in _parts(metric))
-    return is_exact or _option(metric, "multidim_average") == "samplewise"
 
 
 def _fresh(metric: Any) -> Any:

@@ -20,9 +20,10 @@ from batchloom.running.axes import Frame
 from batchloom.running.engine import Engine, Returned
 from batchloom.running.failures import blame, is_out_of_memory
 from batchloom.running.inspector import Inspector
-from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, loss_column, marks_ignored, row_loss
+from batchloom.running.loss import LOSS_NAMES, NEXT_TOKEN, marks_ignored
 from batchloom.running.loss_checks import LossChecks
 from batchloom.running.outputs import not_found
+from batchloom.running.row_loss import RowLoss, loss_column, row_loss
 from batchloom.running.scores import Scores
 from batchloom.running.tally import Tally
 from batchloom.running.work import Work, batch_columns

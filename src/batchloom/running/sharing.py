@@ -19,25 +19,27 @@ from batchloom.core.errors import BatchError, warn
 from batchloom.core.layout import Bools, Ints
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.digest import BLOCK_ROWS, digest_rows
+from batchloom.loading.fetching import informed
 from batchloom.loading.plan import STREAM_WINDOW_ROWS, Job, Plan
 from batchloom.loading.sources import IndexedRows, Source, Stream
 
 _WINDOW_ROWS_A_RANK = 4096
+_COMPARED_ROWS = 8
 # Every rank holds the whole window of a stream that they all read.
 _MOST_STREAM_WINDOW_ROWS = 65536
 _SAY_WHICH = "If each rank has a part of the data, pass sharded=True; if they should have the same, seed what varies."
 
 
 def find_sharing(source: Source, sharded: bool | None, lockstep: Lockstep) -> tuple[Source, bool]:
-    """The source to read, and whether each rank has a part of the data, judged by the first rows if not said."""
+    """The source to read, and whether each rank has a part of the data, judged by a few rows if not said."""
     if lockstep.ranks.size == 1:
         return source, False
     if isinstance(source, IndexedRows):
         if sharded:
             lockstep.share(None)
             return Stream(_blocks(source)), True
-        first = digest_rows(source.span(0, min(len(source), 8))) if len(source) and sharded is None else ""
-        if len(set(seen := lockstep.share((len(source), first)))) > 1:
+        sample = digest_rows(source.sample(_COMPARED_ROWS)) if len(source) and sharded is None else ""
+        if len(set(seen := lockstep.share((len(source), sample)))) > 1:
             raise BatchError(
                 f"the ranks have different data, of {[mine and mine[0] for mine in seen]} rows. {_SAY_WHICH}"
             )
@@ -68,7 +70,7 @@ class Sharing:
 
     def windows(self, done: Bools | None) -> Iterator[list[Job]]:
         """This rank's batches of each window. All ranks get the same number of windows."""
-        source, start = self._plan.source, 0
+        source, start, collator = self._plan.source, 0, self._plan.ruler.collator
         reader = source.open() if isinstance(source, Stream) else None
         while True:
             wanted = self._window_rows()
@@ -85,7 +87,8 @@ class Sharing:
             if done is not None:
                 finished = done.take(ids, mode="clip") & (ids < len(done))
                 batches = [rest for places in batches if len(rest := places[~finished[places]])]
-            yield [Job.of(ids, places, held) for places in (batches if self._sharded else self._deal(batches, sizes))]
+            collator, mine = informed(collator, held), batches if self._sharded else self._deal(batches, sizes)
+            yield [Job.of(ids, places, held, collator) for places in mine]
             start += total
 
     def _window_rows(self) -> int:
@@ -104,6 +107,8 @@ class Sharing:
                 raise BatchError(f"the ranks' streams differ after row {start}. {_SAY_WHICH}")
             return np.arange(start, start + len(held)), len(held)
         counts, turns = np.array(self._lockstep.share(len(held))), np.arange(len(held))[:, None]
+        if hasattr(stream := self._plan.source.data, "check_parts"):  # A `StreamCheck`, where results are stored.
+            stream.check_parts(start, counts)
         before = np.minimum(counts, turns).sum(1) + (counts[: self._rank] > turns).sum(1)
         return start + before, int(counts.sum())
 

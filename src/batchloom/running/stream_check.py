@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 from batchloom.batching.reading import ARROW_TABLES
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints
-from batchloom.loading.digest import BLOCK_ROWS, digest_rows
+from batchloom.loading.digest import BLOCK_ROWS, digest_rows, short_hex
 from batchloom.loading.plan import STREAM_WINDOW_ROWS
 from batchloom.loading.sources import Stream
 from batchloom.running.fingerprint import START_OVER
+
+_PARTS = "parts/"
 
 
 class StreamCheck:
@@ -26,10 +29,11 @@ class StreamCheck:
         """`rows` is the stream's length, if a run has finished. `part` is this rank, if the stream is its own."""
         self._stream, self._rows, self._folder = stream, rows if part is None else None, folder
         self._prefix = "" if part is None else f"{part}/"
-        stored = (
-            (key, digest) for batch in notes for key, digest in batch["stream"].items() if key.startswith(self._prefix)
-        )
-        self._digests = {int(key.removeprefix(self._prefix)): digest for key, digest in stored}
+        kinds = (self._prefix, _PARTS)
+        stored = {key: digest for batch in notes for key, digest in batch["stream"].items() if key.startswith(kinds)}
+        self._parts = {key: stored.pop(key) for key in list(stored) if key.startswith(_PARTS)}
+        self._digests = {int(key.removeprefix(self._prefix)): digest for key, digest in stored.items()}
+        self._window: dict[str, str] = {}
         self._blocks_read = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -45,6 +49,13 @@ class StreamCheck:
         if start <= max(self._digests, default=-1) * BLOCK_ROWS or start < (self._rows or 0):
             raise self._differs(f"in ending after {start} rows")
 
+    def check_parts(self, start: int, counts: Ints) -> None:
+        """Rows are numbered by turns, so their ids also depend on how many rows the other ranks have in the window."""
+        key, digest = f"{_PARTS}{start}", short_hex(hashlib.sha256(counts.astype("<i8").tobytes()))
+        if self._parts.get(key, digest) != digest:
+            raise self._differs(f"in how many rows each rank has, from row {start} on")
+        self._window = {key: digest}
+
     def _differs(self, how: str) -> BatchError:
         return BatchError(
             f"{self._folder} holds another evaluation: the data differs {how}. "
@@ -55,4 +66,4 @@ class StreamCheck:
         blocks = np.unique(row_ids // BLOCK_ROWS).tolist()
         if self._prefix:  # The ids are not places in this stream, but the rows are among its last window's.
             blocks = range(max(self._blocks_read - STREAM_WINDOW_ROWS // BLOCK_ROWS, 0), self._blocks_read)
-        return {f"{self._prefix}{block}": self._digests[block] for block in blocks}
+        return {f"{self._prefix}{block}": self._digests[block] for block in blocks} | self._window

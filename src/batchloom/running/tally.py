@@ -11,7 +11,8 @@ from typing import Any
 from batchloom.batching.names import IDS
 from batchloom.core.errors import count, warn
 from batchloom.running.axes import Frame
-from batchloom.running.loss import NEXT_TOKEN, RowLoss
+from batchloom.running.loss import NEXT_TOKEN
+from batchloom.running.row_loss import RowLoss
 
 _ROWS_NAMED = 20
 _LARGEST_EXPONENT = 709

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
+from batchloom.core.codec import from_array
 from batchloom.core.tree import Path, map_leaves, walk
 
 
@@ -77,7 +78,7 @@ def transfer_for(device: torch.device, dtype: torch.dtype | None) -> Transfer:
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     def convert(_: Path, leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
-            return torch.from_numpy(leaf.copy()) if leaf.dtype.kind in "biufc" else leaf.tolist()
+            return from_array(leaf)
         return function(leaf) if torch.is_tensor(leaf) else leaf
 
     return map_leaves(convert, tree)
