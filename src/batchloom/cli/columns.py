@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from batchloom.cli.data.names import plain
 from batchloom.core.errors import BatchError
 
 if TYPE_CHECKING:
@@ -33,13 +34,19 @@ _QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def choose_label(table: Table, given: str | None, required: bool = False, usual: Sequence[str] = LABELS) -> str | None:
-    """The column that the user named, or else the one with a usual name."""
+def choose_label(
+    table: Table, given: str | None, required: bool = False, usual: Sequence[str] = LABELS, texts: Sequence[str] = ()
+) -> str | None:
+    """The column that the user named, or else the one with a usual name that is not among the `texts` they named."""
     if given is not None:
         return table.named(given, "--label")
-    if required or sum(map(table.has, usual)) == 1:
-        return table.usual(usual, "label", "--label")
-    return None
+    found = [name for name in usual if table.has(name) and plain(name) not in map(plain, texts)]
+    if required and not found:
+        raise BatchError(
+            f"{table.name}: no column has a usual name for the label. The columns are {table.columns}. "
+            "Name it with --label, or use predict for data without labels."
+        )
+    return table.usual(found, "label", "--label") if required or len(found) == 1 else None
 
 
 def choose_texts(

@@ -7,7 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import typer
 
@@ -53,7 +54,16 @@ def plain_errors() -> Iterator[None]:
                 note(f"interrupted. {error}".strip())
             raise typer.Exit(INTERRUPTED) from None
         except BrokenPipeError:
-            # Python flushes both streams again as it exits, and would complain of the pipe then.
-            for stream in (sys.stdout, sys.stderr):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            _give_up(sys.stdout, sys.stderr)
             raise typer.Exit(BROKEN_PIPE) from None
+        except OSError as error:  # Readers report their own, so this is such as a full disk behind standard output.
+            note(f"error: cannot write {error.filename or 'the output'}: {error.strerror or error}.", every_rank=True)
+            _give_up(sys.stdout)
+            raise typer.Exit(CANNOT_WRITE) from None
+
+
+def _give_up(*streams: TextIO) -> None:
+    """Python flushes its streams again as it exits, and would complain of the same cause then."""
+    for stream in streams:
+        with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())

@@ -39,12 +39,11 @@ def write_findings(
         text = task.text_of(row) or [str(row[name]) for name in texts]
         quoted.append(tables.WorstRow(spool.where(-place), text, details))
     facts = {"Model": summary["model"], "Data": task.table.name, "Task": summary["task"], "Rows": summary["rows"]}
-    own = list(filter(lambda section: section is not None, task.sections()))
     sections = [
         tables.metrics(summary["metrics"]),
         tables.notes(warnings_so_far()),
-        *own,
-        charts.loss_by_length(lengths, losses, weights) if not own and np.isfinite(losses).any() else None,
+        *task.sections(),
+        charts.loss_by_length(lengths, losses, weights) if np.isfinite(losses).any() else None,
         charts.length_histogram(lengths, limit=task.limit),
         tables.worst_rows(quoted, task.worst),
     ]

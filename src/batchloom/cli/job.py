@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.cli.data.table import Table
-from batchloom.cli.exits import OutputError
+from batchloom.cli.exits import ModelError, OutputError
 from batchloom.cli.findings import write_findings
 from batchloom.cli.launch import choose_device, process_group
 from batchloom.cli.models import Checkpoint
 from batchloom.cli.options import Options
 from batchloom.cli.rows import carried_columns, fill
 from batchloom.cli.spool import Spool
-from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Setup, Task
+from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Row, Setup, Task
 from batchloom.cli.tasks.choice import choose_task
 from batchloom.cli.terminal import is_first_rank, note, print_report
 from batchloom.cli.wording import in_command_terms
@@ -44,7 +47,10 @@ def run_job(
     task: Task = importlib.import_module(f"batchloom.cli.tasks.{name}").make(Setup(checkpoint, table, options, scores))
     note(f"task {name}: {task.describe()}")
     carried, asked = carried_columns(task)
-    model = task.load().to(device)
+    try:
+        model = task.load().to(device)
+    except torch.OutOfMemoryError:
+        raise ModelError(f"{checkpoint.name} does not fit on {device}. Try --dtype bfloat16 or --device cpu.") from None
     keep = list(task.scored if task.scores else ())
     if out is not None:
         keep = list(dict.fromkeys([*carried, *task.stored, *task.outputs, *keep, *asked]))
@@ -91,8 +97,10 @@ def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str]
     )
 
 
-def _only(results: Results, names: tuple[str, ...]) -> Any:
+def _only(results: Results, names: tuple[str, ...]) -> Iterator[Row]:
     """Each row's values of these names, without reading the large outputs that may be stored beside them."""
+    if set(results.names) <= set(names):  # In memory, where `column` would make a list with a tensor for each row.
+        return iter(results)
     return (dict(zip(names, values, strict=True)) for values in zip(*map(results.column, names), strict=True))
 
 

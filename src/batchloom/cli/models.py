@@ -1,8 +1,11 @@
 """A Hugging Face model's config, tokenizer and weights, each loaded when it is first needed."""
 
+# ruff: noqa: PTH111, PTH112, PTH113 (os.path answers no where Path raises, as for a name that is too long)
+
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,10 +23,11 @@ class Checkpoint:
 
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.name, self._trust = name, trust_remote_code
-        self._source = str(Path(name).expanduser()) if name.startswith("~/") else name
-        if Path(self._source).is_file():
+        self.unreachable: list[str] = []
+        self._source = os.path.expanduser(name)
+        if os.path.isfile(self._source):
             raise ModelError(f"{name} is a file, but the model is a hub name or a folder. It comes before the data.")
-        if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not Path(self._source).is_dir():
+        if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not os.path.isdir(self._source):
             raise ModelError(f"the model folder {name} is not there. Give a folder or a hub name.")
 
     @contextmanager
@@ -100,15 +104,19 @@ class Checkpoint:
         return model
 
     def file(self, name: str) -> Path | None:
-        """One of the repository's files, if it has it."""
-        if Path(self._source).is_dir():
+        """One of the repository's files, if it has it. Those that it may have are noted in `unreachable`."""
+        if os.path.isdir(self._source):
             return path if (path := Path(self._source, name)).is_file() else None
         import huggingface_hub
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         with self._loading(f"file {name}"):
             try:
                 return Path(huggingface_hub.hf_hub_download(self._source, name))
+            except LocalEntryNotFoundError:  # The cache also remembers which files a repository lacks.
+                if huggingface_hub.try_to_load_from_cache(self._source, name) is None and name not in self.unreachable:
+                    self.unreachable.append(name)
+                return None
             except EntryNotFoundError:
                 return None
 

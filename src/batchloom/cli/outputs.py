@@ -1,5 +1,7 @@
 """The folders and files that the commands write: refusing a bad place early, resuming, and exporting."""
 
+# ruff: noqa: PTH112, PTH113 (os.path answers no where Path raises, as for a name that is too long)
+
 from __future__ import annotations
 
 import os
@@ -21,13 +23,12 @@ _FORMATS = (".parquet", ".jsonl", ".csv")
 def require_writable(out: Path | None, report: Path | None) -> None:
     """Before the run, and not after it."""
     if out is not None:
-        if out.suffix.lower() in _FORMATS and not os.path.isdir(out):  # noqa: PTH112
+        if out.suffix.lower() in _FORMATS and not os.path.isdir(out):
             raise typer.BadParameter(
                 f"it takes a folder. Name one, and then run: batchloom export FOLDER {out.name!r}", param_hint="--out"
             )
-        # `os.path` answers no where `Path` raises, as for a name that is too long.
         nearest = next(filter(os.path.lexists, (out, *out.absolute().parents)))
-        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):  # noqa: PTH112
+        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
             raise OutputError(f"cannot write results to {out}: {nearest} is no folder that you may write in.")
     if report is not None:
         from batchloom.cli.report import page
@@ -55,7 +56,7 @@ def saying_how_to_resume(out: Path | None, overwrite: bool) -> Iterator[None]:
 def export(folder: Path, file: Path, partial: bool, overwrite: bool) -> dict[str, Any]:
     if file.suffix.lower() not in _FORMATS:
         raise typer.BadParameter(f"{file.name!r} must end in one of {', '.join(_FORMATS)}.", param_hint="FILE")
-    if os.path.isfile(file) and file.stat().st_size and not overwrite:  # noqa: PTH113
+    if os.path.isfile(file) and file.stat().st_size and not overwrite:
         raise OutputError(f"{file} is there already. Name another file, or replace it with --overwrite.")
     from batchloom.results.results import Results
 

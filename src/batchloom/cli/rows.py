@@ -19,8 +19,15 @@ from batchloom.running.loss import LOSS_NAMES
 _BLOCK_ROWS = 512
 # A column of one of these names would be taken for an input or an output of the model.
 _MODELS_OWN = {*PER_TOKEN, *DECODER, *LOSS_NAMES, LABELS, "word_ids", "completion_mask", "second_text", "row_id"}
-_MODELS_OWN |= {"logits", "hidden_states", "attentions", "last_hidden_state", "pooler_output", "sequences"}
-_MODELS_OWN |= {"prediction", "score", "probabilities", "embedding", "second_embedding", "similarity"}
+_MODELS_OWN |= {
+    "logits",
+    "hidden_states",
+    "attentions",
+    "last_hidden_state",
+    "pooler_output",
+    "sequences",
+    "probabilities",
+}
 
 
 def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:

@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
-from batchloom.cli.columns import texts_of
+from batchloom.cli.columns import choose_label, texts_of
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.models import Checkpoint, token_limit
 from batchloom.cli.options import Options
@@ -93,15 +93,16 @@ class Task(ABC):
     worst = "The rows with the highest loss."
 
     def __init__(self, setup: Setup) -> None:
-        self.checkpoint, self.table, self.options, self.scores = (
-            setup.checkpoint,
-            setup.table,
-            setup.options,
-            setup.scores,
-        )
+        self.checkpoint, self.table = setup.checkpoint, setup.table
+        self.options, self.scores = setup.options, setup.scores
         self.notices, self.tokenizer = Notices(), setup.checkpoint.tokenizer
         self.facts: dict[str, Any] = {}
         self.limit: int | None = None
+
+    def choose_label(self, usual: Sequence[str], required: bool = True) -> str | None:
+        """`predict` needs none, but carries it along."""
+        options = self.options
+        return choose_label(self.table, options.label, required and self.scores, usual, options.text or ())
 
     def describe(self) -> str:
         """The choices that were made, for the user to check."""
@@ -116,7 +117,9 @@ class Task(ABC):
         wants_weights = any("attentions" in name for name in self.options.keep or ())
         attention = {"attn_implementation": "eager"} if wants_weights else {}
         model = self.checkpoint.load_model(self.head, self.options.dtype.value, self.unused_weights, **attention)
-        self.limit = token_limit(self.options.max_length, context_length(model), self.tokenizer.model_max_length)
+        context, asked = context_length(model), self.options.max_length
+        # For a model with no last position, such as T5, the tokenizer's limit is advice that the user may overrule.
+        self.limit = token_limit(asked, context, None if asked and not context else self.tokenizer.model_max_length)
         return model
 
     @abstractmethod

@@ -9,7 +9,7 @@ import typer
 
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.causal import CausalLM
-from batchloom.cli.columns import choose_label, choose_texts, texts_of
+from batchloom.cli.columns import LABELS, choose_texts, texts_of
 from batchloom.cli.data.table import Block
 from batchloom.cli.tasks.base import SKIPPED, Row, Setup, Task
 from batchloom.core.model import context_length
@@ -25,8 +25,8 @@ class LanguageTask(Task):
         super().__init__(setup)
         if self.options.label is not None:
             raise typer.BadParameter("this task scores the texts themselves. Leave it out.", param_hint="--label")
-        given = self.options.text or []
-        self.texts = choose_texts(self.table, given, None if given else choose_label(self.table, None), pairs=False)
+        label = self.choose_label(LABELS, required=False)
+        self.texts = choose_texts(self.table, self.options.text or [], label, pairs=False)
 
     def load(self) -> Any:
         model = super().load()

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, MASK
-from batchloom.cli.columns import LABELS, SCORES, choose_label, choose_texts
+from batchloom.cli.columns import LABELS, SCORES, choose_texts
 from batchloom.cli.data.table import Block
 from batchloom.cli.models import token_limit
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict
@@ -31,13 +31,13 @@ class Embed(Task):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         options = self.options
-        self.label = choose_label(self.table, options.label, usual=(*LABELS, *SCORES))
-        if options.label is None and self.label in (options.text or ()):
-            self.label = None
+        self.label = self.choose_label((*LABELS, *SCORES), required=False)
         self.texts = choose_texts(self.table, options.text or [], self.label)
         own = read_recipe(self.checkpoint, pools=options.pooling is None)
         self._recipe, self._is_own = own or Recipe(), own is not None and options.pooling is None
         recipe, is_pair = self._recipe, len(self.texts) == 2
+        if self.checkpoint.unreachable:
+            note(f"warning: the hub cannot be reached for {self.checkpoint.unreachable}, which may set the pooling.")
         if options.pooling is not None:
             recipe.modes = {"none": [], "last": ["lasttoken"]}.get(options.pooling.value, [options.pooling.value])
         if options.normalize is not None:

@@ -12,7 +12,7 @@ import torch
 import typer
 
 from batchloom.batching.batch import Batch
-from batchloom.cli.columns import choose_label, text_problem
+from batchloom.cli.columns import text_problem
 from batchloom.cli.data.table import Block
 from batchloom.cli.models import token_limit
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict
@@ -61,7 +61,7 @@ class GenerateTask(Task):
         super().__init__(setup)
         options, self._is_seq2seq = self.options, getattr(self.checkpoint.config, "is_encoder_decoder", False)
         self.head = "ForSeq2SeqLM" if self._is_seq2seq else "ForCausalLM"
-        self.label = choose_label(self.table, options.label, self.scores, _REFERENCES)
+        self.label = self.choose_label(_REFERENCES)
         self._prompts = Prompts(self.table, options, self.label, self.tokenizer)
         self.texts = self._prompts.columns
         self.notes = self.stored = ("reference",) if self.scores else ()

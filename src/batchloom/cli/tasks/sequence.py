@@ -9,7 +9,7 @@ from typing import Any
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
-from batchloom.cli.columns import LABELS, choose_label, choose_texts
+from batchloom.cli.columns import LABELS, choose_texts
 from batchloom.cli.data.table import Block
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict, reading_step
 from batchloom.cli.tasks.labels import class_names
@@ -21,7 +21,7 @@ class SequenceTask(Task):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.label = choose_label(self.table, self.options.label, self.scores, self.usual_labels)
+        self.label = self.choose_label(self.usual_labels)
         self.texts = choose_texts(self.table, self.options.text or [], self.label)
         self.names = class_names(self.checkpoint.config)
         self.notes = self.stored = ("label",) if self.scores else ()

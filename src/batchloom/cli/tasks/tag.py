@@ -12,7 +12,7 @@ from seqscore import scoring
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.tags import align_tags
-from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_label, choose_texts, text_problem
+from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, text_problem
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError
 from batchloom.cli.report import tables
@@ -39,7 +39,7 @@ class Tag(Task):
         if getattr(self.tokenizer, "add_prefix_space", None) is False:  # Or RoBERTa would see words without spaces.
             self.tokenizer = self.checkpoint.load_tokenizer(add_prefix_space=True)
         table = self.table
-        self.label = choose_label(table, self.options.label, self.scores, TAGS)
+        self.label = self.choose_label(TAGS)
         usual = WORDS if any(map(table.has, WORDS)) else TEXTS
         self.texts = choose_texts(table, self.options.text or [], self.label, usual, pairs=False)
         self._is_split = self.texts[0].casefold() in WORDS
