@@ -74,7 +74,7 @@ def _weight(array: pa.Array) -> int:
     if pa.types.is_struct(kind):
         return 8 * len(array) + sum(_weight(array.field(place)) for place in range(kind.num_fields))
     if not kind.num_fields:
-        return max(array.nbytes, 8 * len(array))  # type: ignore[no-any-return]
+        return max(array.nbytes, 8 * len(array))
     if pa.types.is_fixed_size_list(kind):
         start, stop = array.offset * kind.list_size, (array.offset + len(array)) * kind.list_size
     else:

@@ -27,7 +27,7 @@ class Records:
         self.line, self.size, self._name = first_line, 0, name
         self.raw: list[str] = []
         csv.field_size_limit(max(csv.field_size_limit(), 2 * limits.ROW_CHARACTERS))
-        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         self._reader = csv.reader(self._counted(lines), delimiter=delimiter, quoting=quoting, **options)
 
     def __iter__(self) -> Iterator[list[str]]:

@@ -30,7 +30,7 @@ class _Parquet:
         self._file = parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
         self.schema, self._name, footer = self._file.schema_arrow, name, self._file.metadata
         # Each row group's rows, and what the footer says that they weigh.
-        self._groups = []
+        self._groups: list[tuple[int, int]] = []
         for group in map(footer.row_group, range(footer.num_row_groups)):
             columns = map(group.column, range(group.num_columns))
             size = sum(max(column.total_uncompressed_size, 8 * column.num_values) for column in columns)

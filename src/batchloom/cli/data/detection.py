@@ -10,7 +10,7 @@ from batchloom.cli.data.conll import looks_like_conll
 from batchloom.cli.data.decoding import Text
 from batchloom.cli.data.files import DataFile
 from batchloom.cli.data.formats import FORMATS
-from batchloom.cli.data.names import is_name, usual_names
+from batchloom.cli.data.names import are_names, is_name, usual_names
 from batchloom.cli.data.options import Dialect
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError
@@ -74,7 +74,7 @@ def _by_content(text: Text, named: str | None, dialect: Dialect) -> str:
         headers = [*table[:5], *records[:1]] if 2 * agreeing >= len(records) else records[:1]
         is_even = agreeing == len(records) > 1
         # Prose has a space after its commas, where a header seldom does.
-        if any(len(cells) > 1 and usual_names(cells) and all(is_name(c) for c in cells if c) for cells in headers) or (
+        if any(len(cells) > 1 and usual_names(cells) and are_names(cells) for cells in headers) or (
             is_even and (dialect.names or all(is_name(cell) and cell[0] != " " for cell in table[0]))
         ):
             return "tsv" if delimiter == "\t" else "csv"

@@ -26,3 +26,7 @@ def usual_names(cells: Iterable[str]) -> int:
 def is_name(cell: str) -> bool:
     """Whether it is a few words, and so neither a number nor a sentence."""
     return re.fullmatch(r"[^\W\d][\w.\-]{0,40}(?<!\.)(?: [\w()%\-]{1,20}){0,2}", cell.strip()) is not None
+
+
+def are_names(cells: Iterable[str]) -> bool:
+    return all(is_name(cell) for cell in cells if cell.strip())

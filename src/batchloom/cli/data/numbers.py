@@ -38,7 +38,7 @@ def readings(cell: str) -> dict[str, float]:
 
 def decimal_marks(part: Part) -> set[str]:
     """The marks with which a file may have written those of its numbers that read both ways."""
-    shown, doubtful = set(), set()
+    shown, doubtful = set[str](), set[str]()
     for cell in _short_texts(part):
         if "." in cell or "," in cell:
             found = readings(cell)

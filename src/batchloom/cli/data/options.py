@@ -1,14 +1,12 @@
 """The flags that say how to read the data. `--help` imports this, so it imports nothing heavy."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
 import typer
 
 from batchloom.cli.data.formats import FORMATS
+from batchloom.cli.flags import with_flags
 from batchloom.core.errors import BatchError
 
 _MARKS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "point": "."}
@@ -55,21 +53,4 @@ class Dialect:
         return None if self.column_names is None else [name.strip() for name in self.column_names.split(",")]
 
 
-def with_dialect(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command one flag for each field of `Dialect`, and hand it their values as its `dialect` argument."""
-    flags = get_type_hints(Dialect, include_extras=True)
-    hints = get_type_hints(command, include_extras=True)
-    own = [p.replace(annotation=hints[p.name]) for p in inspect.signature(command).parameters.values()]
-    parameters = [parameter for parameter in own if parameter.name != "dialect"] + [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
-        for name, hint in flags.items()
-    ]
-
-    @functools.wraps(command)
-    def with_flags(*args: Any, **kwargs: Any) -> None:
-        given = {name: kwargs.pop(name, None) for name in flags}
-        command(*args, **{"dialect": Dialect(**given), **kwargs})
-
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_flags
+with_dialect = with_flags("dialect", Dialect)

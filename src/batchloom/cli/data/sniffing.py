@@ -8,7 +8,7 @@ from itertools import islice
 
 from batchloom.cli.data.cells import DELIMITERS, Records, Sample, sample_records, usual_width
 from batchloom.cli.data.decoding import Text
-from batchloom.cli.data.names import is_name, usual_names
+from batchloom.cli.data.names import are_names, is_name, usual_names
 from batchloom.cli.data.numbers import readings
 from batchloom.core.errors import BatchError
 
@@ -19,7 +19,7 @@ def find_delimiter(text: Text, lines: Sequence[str], default: str, quotes: bool 
     for delimiter in DELIMITERS:
         records = [cells for _, cells in sample_records(lines, delimiter, quotes, spaced=True)]
         width, agreeing = usual_width(records)
-        headers = [cells for cells in records[:20] if len(cells) > 1 and all(is_name(c) for c in cells if c.strip())]
+        headers = [cells for cells in records[:20] if len(cells) > 1 and are_names(cells)]
         named = max((usual_names(cells) for cells in headers if len(cells) == width or cells is records[0]), default=0)
         if named or 2 * agreeing >= len(records) > 0:
             scores[delimiter] = (named, agreeing, delimiter == "\t", width)
@@ -84,19 +84,17 @@ def find_header(text: Text, sample: Sample) -> int:
         # pandas leaves its index column without a name.
         return sum(filled) >= 2 or (len(cells) == 2 and filled[1])
 
-    def is_names(cells: list[str]) -> bool:
-        return all(is_name(cell) for cell in cells if cell.strip())
-
     wide = [place for place, cells in enumerate(records[:50]) if is_wide(cells)]
     if not wide or (2 * agreeing < len(records) and not usual_names(records[wide[0]])):
         wide = list(range(len(records)))  # One column.
     fitting = next((place for place in wide if len(records[place]) == width), wide[0])
     # A narrow line of names above a wider table is its header still, and the rows are at fault.
-    found = wide[0] if is_names(records[wide[0]]) and sample[wide[0]][0] + 1 in dict(sample) else fitting
-    named = {}
+    found = wide[0] if are_names(records[wide[0]]) and sample[wide[0]][0] + 1 in dict(sample) else fitting
+    # Notes above a table can be as wide as it is. Then the usual names of columns show where it starts.
+    named: dict[int, int] = {}
     for place in wide[:20]:
         names, after_gap = usual_names(records[place]), place > 0 and sample[place][0] > sample[place - 1][0] + 1
-        may_follow_notes = is_names(records[place]) and (names > 1 or after_gap)
+        may_follow_notes = are_names(records[place]) and (names > 1 or after_gap)
         if names and (place <= found or (may_follow_notes and (not named or place <= found + 2))):
             named[place] = names
     if named:
