@@ -3,33 +3,49 @@
 import tempfile
 
 import datasets
+import torch
 import transformers
 from torch.utils.data import DataLoader
 
 import batchloom as bl
-from benchmarks.collate import TOKENIZER, random_rows
+from benchmarks.collate import TOKENIZER, ThroughNumPy, copy_of, random_rows
 from benchmarks.harness import race, report
 
+FIRST, LATER, LIMIT = "batchloom", "batchloom, a later epoch", "limit: copying the finished batches"
 
-def tokens_in(loader):
-    return sum(int(batch["attention_mask"].numpy().sum()) for batch in loader)
+
+def rows_in(batches):
+    return sum(len(batch["input_ids"]) for batch in batches)
 
 
 def compare(title, dataset, tokenizer, shuffle, at_least):
     stock, ours = transformers.DataCollatorWithPadding(tokenizer), bl.Collator(tokenizer)
+    best = ThroughNumPy(transformers.DataCollatorWithPadding, tokenizer)
     kept = bl.loader(dataset, ours, batch_size=64, shuffle=shuffle)
-    seconds, tokens = race(
+    finished = list(kept)
+    assert sorted(row for batch in finished for row in batch.row_ids) == list(range(len(dataset)))
+    for batch in finished:
+        torch.testing.assert_close(dict(batch), dict(stock(dataset.__getitems__(batch.row_ids))))
+    tuned = {
+        "DataLoader, through NumPy": lambda: rows_in(DataLoader(dataset, 64, shuffle, collate_fn=best)),
+        "the same, with two workers": lambda: rows_in(DataLoader(dataset, 64, shuffle, collate_fn=best, num_workers=2)),
+    }
+    seconds, rows = race(
         f"An epoch of {len(dataset):,} rows, {title}",
         {
-            "DataLoader": lambda: tokens_in(DataLoader(dataset, 64, shuffle, collate_fn=stock)),
-            "batchloom": lambda: tokens_in(bl.loader(dataset, ours, batch_size=64, shuffle=shuffle)),
-            "batchloom, a later epoch": lambda: tokens_in(kept),
+            "DataLoader": lambda: rows_in(DataLoader(dataset, 64, shuffle, collate_fn=stock)),
+            **tuned,
+            FIRST: lambda: rows_in(bl.loader(dataset, ours, batch_size=64, shuffle=shuffle)),
+            LATER: lambda: rows_in(kept),
+            LIMIT: lambda: rows_in(map(copy_of, finished)),
         },
-        rounds=5,
+        rounds=7,
     )
-    assert len(set(tokens.values())) == 1
-    report(f"loading, {title}", seconds["DataLoader"] / seconds["batchloom"], at_least=at_least)
-    report("a later epoch", seconds["DataLoader"] / seconds["batchloom, a later epoch"], at_least=40)
+    assert set(rows.values()) == {len(dataset)}
+    report(f"loading, {title}", seconds["DataLoader"] / seconds[FIRST], at_least=at_least)
+    report(f"a later epoch, {title}", seconds["DataLoader"] / seconds[LATER], at_least=80)
+    report("the first epoch, beside the best stock setting", min(map(seconds.get, tuned)) / seconds[FIRST], at_least=1)
+    report("a later epoch's time over the limit's", seconds[LATER] / seconds[LIMIT])
 
 
 def main():
@@ -37,5 +53,5 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         datasets.Dataset.from_list(random_rows(12800)).save_to_disk(folder)
         dataset = datasets.load_from_disk(folder)
-        compare("shuffled by the loader", dataset, tokenizer, True, 40)
+        compare("shuffled by the loader", dataset, tokenizer, True, 80)
         compare("after Dataset.shuffle()", dataset.shuffle(seed=0), tokenizer, False, None)
