@@ -192,6 +192,7 @@ def test_early_stopping_reads_a_masked_loss_that_repeats(tmp_path):
     module, evaluation = Frozen("ForMaskedLM"), Evaluation()
     trainer(evaluation, EarlyStopping("val_loss", patience=2), max_epochs=9).fit(module, data)
     assert losses[1:] == [losses[1]] * 3
+    data.collator.set_epoch(0)
     assert evaluation.results.metrics["loss"] == pytest.approx(
         bl.evaluate(module.model, data.data["val"], data.collator).metrics["loss"], rel=1e-6
     )

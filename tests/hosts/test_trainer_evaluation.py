@@ -267,10 +267,7 @@ def test_a_collator_that_tokenises():
 def test_mixed_precision():
     model, rows = classifier(), token_rows(LENGTHS, label=a_class)
     expected = loss_alone(model, rows)
-    try:
-        output = Trainer(model, arguments(bf16=True), bl.Collator()).predict(rows)
-    finally:
-        arguments(bf16=False)
+    output = Trainer(model, arguments(bf16=True), bl.Collator()).predict(rows)
     assert output.predictions.dtype == np.float32
     assert output.metrics["test_loss"] == pytest.approx(expected, rel=0.05)
     assert output.metrics["test_loss"] != pytest.approx(expected, rel=1e-6)

@@ -146,10 +146,7 @@ def test_ranks_still_train_together_after_an_evaluation():
 
 
 def _in_mixed_precision():
-    try:
-        return Trainer(classifier(), arguments(bf16=True), bl.Collator()).evaluate(ROWS)["eval_loss"]
-    finally:
-        arguments(bf16=False)
+    return Trainer(classifier(), arguments(bf16=True), bl.Collator()).evaluate(ROWS)["eval_loss"]
 
 
 def test_mixed_precision():

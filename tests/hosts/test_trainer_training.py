@@ -197,3 +197,22 @@ def test_validation_masks_stay_the_same_while_training_masks_change():
     trainer.train()
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     assert losses == [losses[0]] * 3
+
+
+def test_a_plain_module_is_not_given_a_mask_that_it_cannot_take():
+    class Bag(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(60, 3, padding_idx=0)
+
+        def forward(self, input_ids, labels):
+            logits = self.embed(input_ids).sum(1)
+            return torch.nn.functional.cross_entropy(logits, labels), logits
+
+    model = Bag()
+    trainer = Trainer(model, arguments(learning_rate=0.1), bl.Collator(), train_dataset=ROWS, max_tokens=40)
+    before = trainer.evaluate(ROWS)["eval_loss"]
+    trainer.train()
+    output = trainer.predict(ROWS)
+    assert output.metrics["test_loss"] < before
+    assert_close(torch.from_numpy(output.predictions[5]), model.embed.weight[ROWS[5]["input_ids"]].sum(0))

@@ -1,5 +1,6 @@
 """Arguments and references for the tests of the trainers."""
 
+import os
 import tempfile
 
 import numpy as np
@@ -17,6 +18,7 @@ _scratch = tempfile.TemporaryDirectory()
 
 
 def arguments(folder=None, kind=tf.TrainingArguments, **options):
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 leaves it set for all later trainers.
     return kind(output_dir=str(folder or _scratch.name), **{**QUIET, **options})
 
 

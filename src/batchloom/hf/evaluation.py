@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, has_length
 
-from batchloom.batching.collator import Collator
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import config_value
@@ -43,17 +42,18 @@ class NotByRowsError(Exception):
 
 
 class Evaluation:
-    """Set-up looks at the first rows and runs one of them, to learn what the trainer's step returns."""
+    """Set-up looks at the first two rows, and runs them, to learn what the trainer's step returns."""
 
     def __init__(
         self, trainer: Any, feed: Feed, predicts: bool, ignore_keys: list[str] | None, generation: Mapping[str, Any]
     ) -> None:
         self._trainer, self._feed, self._predicts, args = trainer, feed, predicts, trainer.args
         head = feed.peek(2)
-        if not head or not isinstance(head[0], Mapping):
-            raise NotByRowsError("its rows are not mappings" if head else "")
+        if not isinstance(head[0], Mapping):
+            raise NotByRowsError("its rows are not mappings")
         self._carried = feed.carried(head[0]) if predicts else []
-        self._collator = feed.evaluating(repeatable(feed.collator, trainer.model), head[0], self._carried)
+        feed.collator = repeatable(feed.collator, trainer.model)
+        self._collator = feed.evaluating(head[0], self._carried)
         if rows_made(self._collator, head[:1]) != 1:
             raise NotByRowsError("its collator does not give a mapping with one row for each")
         self._options = Options(
@@ -70,10 +70,8 @@ class Evaluation:
         elif self._generates and self._generation is None:
             self._one_at_a_time("the trainer generates in a prediction_step of its own")
         hidden = {*self._carried, *(name for name in head[0] if not feed.takes(name))}
-        self._step = HostStep(trainer, hidden, ignore_keys, predicts and self._generation is None)
-        if not isinstance(self._collator, Collator):
-            self._step.with_lists()
-        self._head = head[:1]
+        self._step = HostStep(trainer, feed, hidden, ignore_keys, predicts and self._generation is None)
+        self._head = head
         self._reported_steps = 0
 
     def _one_at_a_time(self, reason: str) -> None:
@@ -82,11 +80,13 @@ class Evaluation:
 
     def _output_names(self, step: Any) -> list[str]:
         def names(model: Any, batch: Any) -> dict[str, Any]:
-            return {"names": [" ".join(name for name, value in step(model, batch).items() if not is_empty(value))]}
+            found.extend(name for name, value in step(model, batch).items() if not is_empty(value))
+            return {}
 
-        options: dict[str, Any] = {"axes": {"names": ("row",)}, "check": False, "distributed": False, "progress": False}
-        (row,) = predict(self._trainer.model, self._head, self._collator, step=names, **options)
-        return list(row["names"].split())
+        found: list[str] = []
+        options: dict[str, Any] = {"check": False, "distributed": False, "progress": False, "step": names}
+        list(predict(self._trainer.model, self._head, self._collator, batch_size=self._options.batch_size, **options))
+        return found
 
     def run(self, loader: Any, keeps: bool, prefix: str) -> tuple[EvalLoopOutput, Results]:
         """With `batch_eval_metrics`, predictions are held only if the caller `keeps` them."""

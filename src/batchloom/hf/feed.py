@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import RemoveColumnsCollator
 
+from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.batching.names import LABEL_ALIASES, LABELS
@@ -42,6 +43,8 @@ class Feed:
                 self.rows, self._removed = loader.dataset, ()
         elif isinstance(self.collator, Collator) or is_from(self.collator, "transformers"):
             self._taken = _named_inputs(trainer)
+        named, has_kwargs = parameters_of(unwrap(trainer.model).forward)
+        self._named = None if has_kwargs or has_own_loss(trainer) else set(named)
         self._also_read = _also_read(self.collator, trainer.args.remove_unused_columns)
 
     def takes(self, column: str) -> bool:
@@ -51,6 +54,13 @@ class Feed:
     def reads(self, column: str) -> bool:
         """Whether the collator gets the column."""
         return self._also_read is None or column in self._also_read or self.takes(column)
+
+    def spare(self, batch: Any) -> list[str]:
+        """What a `Collator` made unasked, such as an attention mask, and the model's forward cannot take."""
+        if self._named is None or not isinstance(batch, Batch):
+            return []
+        made = {path[0] for path, placement in batch.known_placements.items() if placement.derived}
+        return [name for name in batch if name in made and name not in self._named]
 
     def peek(self, count: int) -> list[Any]:
         """The first rows. A stream that can be read only once gets them back."""
@@ -80,8 +90,9 @@ class Feed:
             and (not self.takes(name) or any(isinstance(leaf, str) for leaf in leaves))
         ]
 
-    def evaluating(self, collator: Any, row: Any, carried: Collection[str]) -> Any:
+    def evaluating(self, row: Any, carried: Collection[str]) -> Any:
         """A collator that puts the carried columns aside, for rows like this one."""
+        collator = self.collator
         if not isinstance(collator, Collator):
             return Filtered(collator, self, carried)
         aside = [name for name in row if not self.reads(name) or (name in carried and name not in collator.fields)]
@@ -121,7 +132,10 @@ class Filtered:
         read = set(filter(self._feed.reads, columns))
         batch = self.collator([{name: value for name, value in row.items() if name in read} for row in rows])
         if isinstance(batch, Mapping):
-            for name in [name for name in batch if name in read and not self._feed.takes(name)]:
+            for name in {
+                *(name for name in batch if name in read and not self._feed.takes(name)),
+                *self._feed.spare(batch),
+            }:
                 del batch[name]  # type: ignore[attr-defined]
             for name in self._carried:
                 batch.setdefault(name, [row.get(name) for row in rows])  # type: ignore[attr-defined]

@@ -9,8 +9,10 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.collator import Collator
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.core.model import config_value, unwrap
+from batchloom.hf.feed import Feed
 from batchloom.hf.host import overrides
 from batchloom.hf.weighting import scored_count
 from batchloom.running.cpu_kernels import quick_kernels
@@ -24,28 +26,28 @@ class HostStep:
     """Returns the loss, the logits to recompute it from, and what the stock loop would collect.
 
     Args:
-        hidden: Fields and meta fields that the model must not get.
+        hidden: Columns that the model must not get.
         predicts: Whether predictions are wanted, and not only the loss.
 
     Attributes:
         prediction_names: The outputs that make up the predictions, known after the first call.
     """
 
-    def __init__(self, trainer: Any, hidden: Collection[str], ignore_keys: list[str] | None, predicts: bool) -> None:
-        self._trainer, self._hidden, self._ignore_keys, self._predicts = trainer, hidden, ignore_keys, predicts
-        self._passes_meta = False
+    def __init__(
+        self, trainer: Any, feed: Feed, hidden: Collection[str], ignore_keys: list[str] | None, predicts: bool
+    ) -> None:
+        self._trainer, self._feed, self._hidden = trainer, feed, hidden
+        self._ignore_keys, self._predicts = ignore_keys, predicts
         self._kernels = quick_kernels(trainer.model)
         self._is_subclasses = overrides(trainer, "prediction_step")
         self.prediction_names: list[str] = []
 
-    def with_lists(self) -> None:
-        """Hand on the lists that another collator made, as the stock loop does."""
-        self._passes_meta = True
-
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
         trainer = self._trainer
-        given = {**batch, **(batch.meta if self._passes_meta else {})}
-        inputs = {name: value for name, value in given.items() if name not in self._hidden}
+        # Lists that another collator made are the model's, as in the stock loop.
+        given = {**batch, **({} if isinstance(self._feed.collator, Collator) else batch.meta)}
+        left_out = {*self._hidden, *self._feed.spare(batch)}
+        inputs = {name: value for name, value in given.items() if name not in left_out}
         # As in the stock loop, only the model's forward runs under mixed precision.
         with torch.autocast(trainer.args.device.type, enabled=False):
             with self._kernels(), trainer.compute_loss_context_manager():

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import transformers
-from transformers.trainer_utils import PredictionOutput, get_last_checkpoint
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_last_checkpoint
 
 from batchloom.batching.collator import Collator
 from batchloom.core.errors import require_positive, warn
@@ -155,10 +155,12 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         try:
             if rows is None or (set_up := needs_equal_steps(self)):
                 raise NotByRowsError("its loader is not the stock one" if rows is None else f"it runs under {set_up}")
-            evaluation = Evaluation(self, Feed(self, dataloader, rows), predicts, ignore_keys, self._generation)
+            feed = Feed(self, dataloader, rows)
+            if not feed.peek(1):
+                return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
+            evaluation = Evaluation(self, feed, predicts, ignore_keys, self._generation)
         except NotByRowsError as reason:
-            if str(reason):
-                warn(f"this evaluation is left to the stock loop, where batching can change results, since {reason}.")
+            warn(f"this evaluation is left to the stock loop, where batching can change results, since {reason}.")
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )

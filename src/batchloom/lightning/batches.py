@@ -72,5 +72,7 @@ class TrainingBatches(Batches):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.loader.load_state_dict(state)
-        if self._trainer is not None and self._trainer.is_last_batch:  # The count of epochs has yet to move on.
+        # From version 2.5, Lightning goes straight on to the next epoch, but counts it only after the first read.
+        trainer = self._trainer
+        if trainer is not None and trainer.is_last_batch and hasattr(trainer.fit_loop, "restarted_mid_epoch"):
             self._first_epoch = state["epoch"] + 1
