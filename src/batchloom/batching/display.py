@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element
@@ -11,10 +11,10 @@ from xml.etree.ElementTree import Element
 import numpy as np
 import torch
 
-from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import count
-from batchloom.core.layout import Ints, offsets_of
+from batchloom.core.layout import Ints, Layout, offsets_of
 from batchloom.core.markup import as_html, tag
 from batchloom.core.text import aligned, shortened
 from batchloom.core.tree import Path, name_of, walk
@@ -32,7 +32,7 @@ _LEGEND = (
     ("padding", "#88888833"),
     ("real", "#3b82d6"),
     ("the next row of a pack", "#8fbdf0"),
-    ("masked or ignored", "#e8a33d"),
+    ("ignored (mask 0, label -100)", "#e8a33d"),
     ("scored", "#2fa37c"),
 )
 
@@ -71,15 +71,30 @@ def as_picture(batch: Batch) -> str:
 def _title(batch: Batch) -> str:
     notes = [
         "packed" if batch.packing is not None else "",
+        f"a pack of {len(pack.layout):,}" if (pack := _rebuilt_pack(batch)) else "",
         "a filler" if not batch.weight else "",
         f"{len(batch.truncated_rows):,} truncated" if batch.truncated_rows else "",
     ]
     return ", ".join(filter(None, [f"Batch of {count(batch.num_rows, 'row')}", *notes]))
 
 
+def _rebuilt_pack(batch: Batch) -> Placement | None:
+    """A pack that has lost its side information still shows its rows, by positions that start again."""
+    positions = batch.get("position_ids")
+    if batch.known_placements or MASK in batch or not torch.is_tensor(positions) or positions.is_meta:
+        return None
+    starts = np.flatnonzero((positions == 0).numpy(force=True))
+    if positions.ndim != 2 or len(positions) != 1 or len(starts) < 2 or starts[0]:
+        return None
+    lengths = np.diff(starts, append=positions.numel())
+    return Placement(Layout(lengths[:, None]), (positions.numel(),), sequence_axis=0, packed=True)
+
+
 def _lines(batch: Batch) -> Iterator[tuple[tuple[str, ...], tuple[Path, torch.Tensor, Placement] | None]]:
     """The cells of each line of the table, and for a padded field what it takes to draw it."""
     placements, leaves = batch.placements(), [(path, leaf) for path, leaf in walk(batch, _split) if path]
+    if (pack := _rebuilt_pack(batch)) is not None:
+        placements |= {path: (leaf, pack) for path, leaf in leaves if pack.fits(leaf)}
     for path, leaf in leaves[:_MOST_FIELDS]:
         if not torch.is_tensor(leaf):
             yield (name_of(path), "", type(leaf).__name__, _brief(leaf)), None
@@ -99,7 +114,7 @@ def _split(_: Path, node: Any) -> Any:
     """Lists of plain values, such as texts, take one line."""
     if isinstance(node, (list, tuple)):
         return list(enumerate(node)) if any(map(torch.is_tensor, node)) else None
-    return list(node.items()) or None if hasattr(node, "items") else None
+    return list(node.items()) or None if isinstance(node, Mapping) else None
 
 
 def _brief(value: Any) -> str:

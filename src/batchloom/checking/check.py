@@ -68,7 +68,7 @@ def check(
 def _stream_blocks(items: Iterable[Any]) -> Iterator[Rows]:
     """Tables are not joined, so that one whose columns differ from the rest is a finding and not an error."""
     # A generator may yield one dict again and again, changing it in between.
-    copies = (item.copy() if type(item) is dict else item for item in items)
+    copies: Iterator[Any] = (item.copy() if type(item) is dict else item for item in items)
     for turn, (are_tables, run) in enumerate(groupby(copies, lambda item: isinstance(item, ARROW_TABLES))):
         if turn:
             raise BatchError("the stream yields both rows and Arrow tables. Yield one kind only.")

@@ -22,13 +22,14 @@ from batchloom.checking.runs import NOTHING
 from batchloom.checking.sifting import sift
 from batchloom.checking.survey import survey
 from batchloom.checking.trial import Collated, Trial
-from batchloom.core.errors import BatchWarning
+from batchloom.core.errors import BatchError, BatchWarning
 from batchloom.core.layout import Bools, Ints
 from batchloom.core.tree import Path, is_under, name_of
 from batchloom.loading.plan import Budget
 from batchloom.loading.sizes import Ruler
 from batchloom.loading.sources import ArrowRows, IndexedRows
 
+_MOST_FIELDS = 4096
 _LABELS = [(name,) for name in (LABELS, *LABEL_ALIASES)]
 
 
@@ -59,6 +60,12 @@ class Checker:
         named, readable = self._readable(rows, first_row, unread)
         self._unread.append(first_row + np.flatnonzero(~readable))
         found = survey(named, self._fields)
+        if len(self._logs.keys() | found.keys()) > _MOST_FIELDS:
+            name = Counter(path[0] for path in (*self._logs, *found)).most_common(1)[0][0]
+            raise BatchError(
+                f"the rows have more than {_MOST_FIELDS:,} fields, which is the limit. If the keys in {name!r} differ "
+                "from row to row, keep it from the model with Field(meta=True)."
+            )
         measures = {path: Measures(parts, len(rows)) for path, parts in found.items()}
         codes = [
             self._log(path).see(first_row, found[path], own, measures.get((IDS,))) for path, own in measures.items()
@@ -69,7 +76,10 @@ class Checker:
             warnings.simplefilter("ignore", BatchWarning)  # They are about one batch; the report speaks for all.
             collated = self._trial.run(rows, first_row, groups, costs)
         self._note_cut(first_row, collated.cut, measures)
-        self._count_lengths(first_row, named, readable, measures.get((IDS,)), collated)
+        self._note_empty(first_row, collated)
+        sizes = self._ruler.measure((IndexedRows if isinstance(named, list) else ArrowRows)(named), 0, len(named), 0)
+        self._count_lengths(sizes, measures.get((IDS,)), collated)
+        self._plan(sizes, collated)
 
     def _readable(self, rows: Rows, first_row: int, unread: Ints | None) -> tuple[Rows, Bools]:
         """The rows as mappings of fields, with an empty one for each row that is none."""
@@ -111,26 +121,32 @@ class Checker:
             self.findings.add("max_length", name_of(path), rows, problem.format, lengths[places], is_fault=is_fault)
             cut[places] = False
 
-    def _count_lengths(
-        self, first_row: int, named: Rows, readable: Bools, ids: Measures | None, collated: Collated
-    ) -> None:
-        sizes = self._ruler.measure((IndexedRows if isinstance(named, list) else ArrowRows)(named), 0, len(named), 0)
-        lengths = np.where(collated.has_tokens, collated.tokens[:, 1], sizes[:, 1])
-        if ids is not None:
-            lengths = np.where(ids.last == NOTHING, lengths, ids.last)
-            readable = readable & (ids.last != NOTHING)
-        self._lengths.update(
-            dict(zip(*(a.tolist() for a in np.unique(lengths[readable], return_counts=True)), strict=True))
-        )
-        empty = np.flatnonzero(collated.has_tokens & (collated.tokens[:, 2] == 0))
-        self.findings.add("empty", IDS, first_row + empty, "has no tokens. Remove the row.", is_fault=False)
+    def _note_empty(self, first_row: int, collated: Collated) -> None:
+        """They can be collated, but a model that has a vocabulary fails on such a row alone."""
+        rows = first_row + np.flatnonzero(collated.has_tokens & (collated.tokens[:, 2] == 0))
+        is_fault = self._limits.vocabulary is not None
+        self.findings.add("empty", IDS, rows, "has no tokens. Remove the row.", is_fault=is_fault)
 
+    def _count_lengths(self, sizes: Ints, ids: Measures | None, collated: Collated) -> None:
+        """The rows' own token counts; or else those that the collator made; or else what a budget would count."""
+        if ids is not None:
+            lengths = ids.last[ids.last != NOTHING]
+        elif collated.has_tokens.any():
+            lengths = collated.tokens[collated.has_tokens, 1]
+        else:
+            lengths = sizes[sizes[:, 1] > 0, 1]
+        distinct, counts = np.unique(lengths, return_counts=True)
+        self._lengths.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+
+    def _plan(self, sizes: Ints, collated: Collated) -> None:
         self._has_tokens |= bool(collated.has_tokens.any())
         sizes[:, 1] = np.minimum(sizes[:, 1], self._max_length or sizes[:, 1])
-        tokens = np.where(collated.has_tokens[:, None], collated.tokens, np.column_stack([sizes, sizes.prod(axis=1)]))
-        if (tokens[collated.has_tokens, 0] > 1).any():
+        tokens = collated.tokens
+        if not collated.has_tokens.all():
+            tokens = np.where(collated.has_tokens[:, None], tokens, np.column_stack([sizes, sizes.prod(axis=1)]))
+        if (tokens[:, 0] > 1).any():
             del self._planners[2:]  # Choices cannot be packed.
-        measures = np.column_stack([np.maximum(sizes, tokens[:, :2]), tokens])[collated.passed].astype(np.int32)
+        measures = np.column_stack([np.maximum(sizes, tokens[:, :2]), tokens]).astype(np.int32)[collated.passed]
         for planner in self._planners:
             planner.see(measures)
 
@@ -138,7 +154,7 @@ class Checker:
         unread = np.concatenate(self._unread)
         fields = [log.finish(self.num_rows, unread, self.findings, self._trial.is_ours) for log in self._logs.values()]
         self._note_setup()
-        lengths = dict(sorted(self._lengths.items())) if any(self._lengths) else {}
+        lengths = dict(sorted(self._lengths.items()))
         can_pack = self._has_tokens and not self._limits.has_decoder
         padding = [planner.finish() for planner in self._planners[: 3 if can_pack else 2]]
         padding = [way for way in padding if way.tokens]

@@ -31,6 +31,7 @@ class Limits:
     marks: tuple[int, ...] = ()
     has_decoder: bool = False
     labels_per_token: bool | None = None
+    labels_are_choices: bool = False
     slides: bool = False  # Rows past the context are meant to be scored by a sliding window.
 
     @classmethod
@@ -60,6 +61,7 @@ class Limits:
             tuple(marks),
             has_decoder,
             False if has_decoder or head.endswith("ForCTC") else per_token,
+            head.endswith("ForMultipleChoice"),
         )
 
     def check_values(self, batch: Batch, rows: Ints, findings: Findings) -> None:
@@ -72,8 +74,8 @@ class Limits:
                 self._check_ids(field)
             elif name == "token_type_ids" and self.token_types:
                 field.refuse_outside("vocabulary", "token type", self.token_types, (), "Leave the field out.")
-            elif name == LABELS and self.labels and not tensor.is_floating_point():
-                field.refuse_outside("label", "label", self.labels, (IGNORE,), f"Use {IGNORE} for no label.")
+            elif name == LABELS:
+                self._check_labels(field, batch)
             if tensor.is_floating_point() and name != IDS and bool(tensor.isnan().any()):
                 found = field.first_where(np.isnan)[0]
                 problem = "holds NaN, which would spread to the loss. Fix the row."
@@ -87,6 +89,20 @@ class Limits:
                 findings.add(
                     "context", field.name, rows[too_long], problem.format, lengths[too_long], is_fault=not self.slides
                 )
+
+    def _check_labels(self, field: _Field, batch: Batch) -> None:
+        labels, findings = field.tensor, field.findings
+        if labels.is_floating_point():
+            if self.labels and labels.ndim == 1:
+                problem = f"is a float, but the model takes a class id from 0 to {self.labels - 1:,}. Use integers."
+                findings.add("label", field.name, field.rows, problem)
+        elif self.labels:
+            field.refuse_outside("label", "label", self.labels, (IGNORE,), f"Use {IGNORE} for no label.")
+        elif self.labels_are_choices and labels.ndim == 1 and (ids := batch.placed(IDS)) and ids[1].layout.ndim:
+            values = labels.numpy(force=True).astype(np.int64)
+            wrong = (values != IGNORE) & ((values < 0) | (values >= ids[1].layout.shapes[:, 0]))
+            problem = "label {} is not one of the row's choices, which count from 0. Fix the row."
+            findings.add("label", field.name, field.rows[wrong], problem.format, values[wrong])
 
     def _check_ids(self, field: _Field) -> None:
         if field.tensor.is_floating_point():

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchloom.batching.collator import Collator
 from batchloom.batching.placement import round_up
-from batchloom.core.layout import Ints, offsets_of
+from batchloom.core.layout import Array, offsets_of
 from batchloom.loading.plan import Budget, Plan
 from batchloom.loading.sizes import Ruler
 from batchloom.loading.sources import IndexedRows
@@ -40,10 +40,10 @@ class Planner:
         self._plan = Plan(IndexedRows([]), ruler, budget, sort=budget.max_tokens is not None, order="probe")
         self._packs, self._multiple = packs, multiple
         self._window = budget.max_rows * _FIXED_BATCHES_AT_A_TIME if budget.max_rows else window
-        self._waiting: list[Ints] = []
+        self._waiting: list[Array] = []
         self._held = 0
 
-    def see(self, measures: Ints) -> None:
+    def see(self, measures: Array) -> None:
         """For each row, the `(sequences, length)` that a budget counts, then its `(sequences, length, tokens)`."""
         self._waiting.append(measures)
         self._held += len(measures)
@@ -61,7 +61,7 @@ class Planner:
         self._waiting, self._held = [], 0
         return self._padding
 
-    def _add(self, measures: Ints) -> None:
+    def _add(self, measures: Array) -> None:
         sizes = measures[:, :2].astype(np.int64)
         sizes[:, 1] = round_up(sizes[:, 1], 1 if self._packs else self._multiple)
         batches = self._plan.group(sizes)

@@ -67,7 +67,7 @@ class Trial:
                 self._findings.add_error("refused", first_row + failed, error)
             collated.passed[passed] = True
             if len(passed) and isinstance(batches[1], Batch) and batches[1].num_rows == len(passed):
-                self._inspect(*batches, passed, first_row, collated)
+                self._inspect(batches[0], batches[1], passed, first_row, collated)
         return collated
 
     def _batches(self, groups: list[Ints], costs: Ints) -> Iterator[Ints]:

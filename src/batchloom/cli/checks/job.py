@@ -21,6 +21,7 @@ from batchloom.cli.checks.tokens import TokenRows
 from batchloom.cli.columns import TEXTS, WORDS
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.terminal import note
+from batchloom.core.errors import BatchError
 
 # The loader sorts a whole data set at once. Past this many rows, windows keep the memory bounded at little cost.
 _WINDOW_ROWS = 2**20
@@ -60,7 +61,10 @@ def run_check(table: Table, options: CheckOptions, page: Path | None, as_json: b
     with tqdm(total=len(table), desc="checking", unit=" rows", leave=False, delay=1, disable=None) as bar:
         for block in filter(len, table.blocks()):
             places.add(block)
-            source.feed(checker, block)
+            try:
+                source.feed(checker, block)
+            except BatchError as error:
+                raise type(error)(_in_flags(str(error))) from None
             bar.update(len(block))
     source.conclude()
     report = checker.finish()

@@ -41,7 +41,9 @@ def write_check(
         *(_findings(group, where, cells, texts) for group in groups),
         tables.notes(warnings_so_far() + [f"{more:,} more kinds of finding are in --json."] * bool(more), "Notes"),
         charts.length_histogram(list(report.lengths), list(report.lengths.values()), limits.context),
-        tables.table("Padding", ("loader options", "batches", "padding"), padding, "What each way wastes.", half=True),
+        tables.table(
+            "Padding", ("loader options", "batches", "padding"), padding, "Packing needs a causal model.", half=True
+        ),
         tables.table("Fields", ("field", "type", "shape", "missing"), fields, left_out),
     ]
     facts = {"Data": table.name, "Model": options.model, "Tokenizer": options.tokenizer}
@@ -68,7 +70,7 @@ def _findings(
     items = []
     for finding in islice(group, _EXAMPLES):
         own = {} if finding.row is None else cells[finding.row]
-        values = [own[name] for name in (texts or [group.field]) if own.get(name or "") not in (None, "")]  # type: ignore[index]
+        values = [own[name] for name in texts or [group.field or ""] if own.get(name) not in (None, "")]
         quoted = [value if isinstance(value, str) else brief.repr(value) for value in values]
         items.append((finding.problem, "" if finding.row is None else where(finding.row), quoted))
     caption = f"The first {len(items)}. --json lists them all." if len(group) > len(items) else None

@@ -16,6 +16,9 @@ from batchloom.cli.columns import as_list
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.models import Checkpoint
 
+# Where each row has keys of its own, the work grows with the square of this.
+_ROWS_AT_A_TIME = 1024
+
 
 class TokenRows:
     def __init__(self, table: Table, options: CheckOptions) -> None:
@@ -39,10 +42,14 @@ class TokenRows:
         self.texts: list[str] = []
 
     def feed(self, checker: Checker, block: Block) -> None:
-        rows = list(block.records) if block.arrow is None else block.arrow
-        if block.arrow is None and all(isinstance(row.get(IDS), str) for row in rows):
+        if block.arrow is not None:
+            checker.see(block.arrow)
+            return
+        rows = list(block.records)
+        if all(isinstance(row.get(IDS), str) for row in rows):
             rows = [{name: self._parsed(name, cell) for name, cell in row.items()} for row in rows]
-        checker.see(rows)
+        for start in range(0, len(rows), _ROWS_AT_A_TIME):
+            checker.see(rows[start : start + _ROWS_AT_A_TIME])
 
     def conclude(self) -> None:
         pass

@@ -24,7 +24,7 @@ def confusion(classes: Sequence[str], counts: ArrayLike) -> Element | None:
     """`counts[true][predicted]`, as torchmetrics gives them. Of many classes, the commonest mistakes are listed."""
     matrix = np.asarray(counts, np.int64)
     used = np.flatnonzero(matrix.any(axis=0) | matrix.any(axis=1) | (len(matrix) <= 6))
-    names, matrix = [str(classes[place]) for place in used], matrix[np.ix_(used, used)]
+    names, matrix = [str(classes[place]) for place in used.tolist()], matrix[np.ix_(used, used)]
     if not matrix.any():
         return None
     if len(names) > _MOST_CLASSES:
@@ -34,17 +34,18 @@ def confusion(classes: Sequence[str], counts: ArrayLike) -> Element | None:
     for true, (name, line) in enumerate(zip(names, matrix.tolist(), strict=True)):
         cells = [_cell(value, sum(line), predicted == true) for predicted, value in enumerate(line)]
         rows.append(tag("tr", tag("th", shortened(name, 24), scope="row", title=name), *cells))
-    upright = len(names) * max(map(len, names)) > 40
+    upright = len(names) * max(map(len, names)) > 24
     whole = tag("table", tag("tr", tag("td"), *header), *rows, class_="matrix" + " upright" * upright)
     whole.set("style", f"--classes:{len(names)}")
-    caption = "True classes down, predicted across. The shade is the share of the true class."
-    return section("Confusion matrix", caption, tag("div", whole, class_="scroll"), half=len(names) <= 6)
+    card = section("Confusion matrix", "True classes down, predicted across.", tag("div", whole, class_="scroll"))
+    card.set("style", f"flex-basis:{200 + 55 * len(names)}px")
+    return card
 
 
 def _cell(value: int, total: int, is_right: bool) -> Element:
     share = value / max(total, 1)
     kind = "none" if not value else "right" if is_right else "wrong"
-    # The root keeps a rare mistake visible.
+    # The shade is the share of the true class. The root keeps a rare mistake visible.
     return tag("td", f"{value:,}", class_=kind, style=f"--shade:{share**0.5:.2f}", title=f"{share:.1%}")
 
 
@@ -69,7 +70,7 @@ def length_histogram(lengths: ArrayLike, counts: ArrayLike | None = None, limit:
     bins = Bins(sizes, rows, most=30)
     totals, past = bins.totals(rows), bins.totals(rows * (sizes > (limit or np.inf)))
     titles = [f"{name}: {count(int(total), 'row')}" for name, total in zip(bins.names(), totals, strict=True)]
-    caption = f"Rows by their number of tokens, from {sizes.min():,} to {sizes.max():,}."
+    caption = f"Rows of {sizes.min():,} to {sizes.max():,} tokens."
     if past.any():
         caption += f" Red: {count(int(past.sum()), 'row')} past the limit of {limit:,}."
     return section("Lengths", caption, _bars(bins, totals, titles, past, whole=True), half=True)
@@ -90,7 +91,7 @@ def loss_by_length(lengths: ArrayLike, losses: ArrayLike, weights: ArrayLike | N
         f"{name}: " + (f"loss {number(mean)} over {count(int(n), 'row')}" if n else "no rows")
         for name, mean, n in zip(bins.names(), means, rows, strict=True)
     ]
-    caption = f"The mean loss {'of a row' if weights is None else 'of a scored token'}, by the row's number of tokens."
+    caption = f"The mean loss of a {'row' if (shares == 1).all() else 'scored token'}."
     return section("Loss by length", caption, _bars(bins, means.clip(0), titles, 0 * means, whole=False), half=True)
 
 
@@ -116,7 +117,7 @@ def _bars(bins: Bins, heights: Array, titles: list[str], marked: Array, whole: b
     plot = tag(
         "div", *bars, class_="bars" + " single" * (width == 1 and not bins.doubling), style=f"--lines:{len(ticks) - 1}"
     )
-    axis = tag("p", "tokens" + " (each bar spans twice the last)" * bins.doubling, class_="axis")
+    axis = tag("p", "tokens in the row" + ", doubling with each bar" * bins.doubling, class_="axis")
     chart = tag("div", tag("div", *scale, class_="scale"), plot, axis, class_="chart", role="img")
     chart.set("aria-label", "; ".join(titles))
     return chart

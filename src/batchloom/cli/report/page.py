@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from importlib import resources
 from pathlib import Path
@@ -19,10 +20,15 @@ def require_writable(path: Path) -> None:
     """Refuse a report's path before the run, and not after it."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise OutputError(f"--report writes a web page, but {path} does not end in .html. Name it so.")
-    if path.is_dir():
-        raise OutputError(f"--report {path} is a folder. Name a file.")
-    if not path.parent.is_dir():
-        raise OutputError(f"--report {path}: the folder {path.parent} is not there. Make it, or name another.")
+    try:
+        if path.is_dir():
+            raise OutputError(f"--report {path} is a folder. Name a file.")
+        if not path.parent.is_dir():
+            raise OutputError(f"--report {path}: the folder {path.parent} is not there. Make it, or name another.")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise OutputError(f"--report {path}: you may not write there. Name another place.")
+    except OSError as error:
+        raise OutputError(f"--report {path}: {error.strerror or error}.") from None
 
 
 def write_report(path: Path, title: str, facts: Mapping[str, object], sections: Iterable[Element | None]) -> None:

@@ -10,7 +10,7 @@ from batchloom.core.markup import tag
 
 
 def section(title: str, caption: str | None, *children: Element | None, half: bool = False) -> Element:
-    """A card of the page. Two that are `half` stand side by side where there is room."""
+    """A card of the page. Those that are `half` stand side by side where there is room."""
     about = tag("p", caption, class_="caption") if caption else None
     return tag("section", tag("h2", title), about, *children, class_="half" if half else None)
 
