@@ -81,6 +81,11 @@ def test_the_encoder_of_another_model(tmp_path, family, head):
     check_embeddings(tmp_path, tmp_path, [row.mean(0) for row in states((0, encoder, tokenizer))], "--task", "embed")
 
 
+def test_a_saved_t5_encoder(tmp_path):
+    saved = save(tmp_path, "t5", "ForTextEncoding")
+    check_embeddings(tmp_path, tmp_path, [row.mean(0) for row in states(saved)])
+
+
 def test_pairs_are_scored_by_their_cosine(plain, tmp_path):
     vectors, labels = normalize(torch.stack([row.mean(0) for row in states(plain)])), [3, 1, 4, 1.5, 5, 9, 2, 6]
     cosines = (vectors * vectors.roll(1, 0)).sum(1).numpy()

@@ -69,6 +69,8 @@ def test_predict_fills_in_the_masks(masked, tmp_path):
 def test_a_model_that_sees_ahead_is_refused_as_causal(masked, tmp_path):
     result = run("evaluate", masked[0], write_texts(tmp_path), "--task", "causal")
     assert (result.exit_code, "Use --task masked" in result.stderr) == (4, True)
+    result = run("evaluate", save(tmp_path, "xlnet", "ForCausalLM")[0], write_texts(tmp_path))
+    assert (result.exit_code, "sees the tokens that follow" in result.stderr) == (4, True)
 
 
 @pytest.mark.parametrize("flags", [["--context", 65], ["--stride", 64], ["--pooling", "mean"], ["--mask-rate", 0.1]])

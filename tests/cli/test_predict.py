@@ -45,6 +45,12 @@ def test_predictions_have_names_scores_and_the_rows_own_columns(saved, tmp_path)
         assert [row["prediction"] for row in csv.DictReader(stream)] == [row["prediction"] for row in found]
 
 
+def test_a_text_column_with_a_name_that_labels_often_have(saved, tmp_path):
+    data = write_rows(tmp_path, [{"target": "ab", "other": "c"}])
+    assert predicted(saved[0], data, tmp_path / "out", "--text", "target")[0]["target"] == "ab"
+    assert "use predict for data without labels" in run("evaluate", saved[0], data, "--text", "target").stderr
+
+
 def test_columns_of_other_types_are_carried(saved, tmp_path):
     columns = {"text": ["a", "bc"], "id": [decimal.Decimal("1.5"), None], "day": [datetime.date(2020, 1, 2), None]}
     parquet.write_table(pa.table(columns), tmp_path / "rows.parquet")

@@ -115,6 +115,14 @@ def test_predictions_are_by_word(saved, tmp_path):
         assert all(e["text"] == " ".join(row["words"][e["start"] : e["end"]]) for e in row["entities"])
 
 
+def test_tags_that_the_model_only_numbers_can_be_named(sentences, tmp_path):
+    words, guesses, wanted = sentences
+    save(tmp_path, "bert", "ForTokenClassification", num_labels=5)
+    names = ",".join(f"LABEL_{id_}={name}" for id_, name in enumerate(NAMES))
+    found = figures("evaluate", tmp_path, write_conll(tmp_path, words, wanted), "--label-map", names)
+    assert entity_metrics(found) == pytest.approx(entity_scores(guesses, wanted))
+
+
 def test_parts_of_speech_have_accuracy_only(tmp_path):
     saved = save(tmp_path, "bert", "ForTokenClassification", id2label={0: "NOUN", 1: "VERB"})
     words = ["ab", "c", "def", "g"]

@@ -91,7 +91,7 @@ def evaluate(
 def predict(
     model: Model, data: Data, options: Options, dialect: Dialect, out: Annotated[Path, _OUT], as_json: Json = False
 ) -> None:
-    """Store a model's answer for each row in a folder, which export turns into a file."""
+    """Store a model's answer for each row, ready to export."""
     _run(model, data, options, dialect, False, out, None, as_json)
     with plain_errors():
         note(f"next: batchloom export {shlex.quote(str(out))} predictions.jsonl (or .csv, .parquet)")

@@ -48,7 +48,8 @@ class Checkpoint:
                     "If you have read and trust it, pass --trust-remote-code."
                 ) from error
             cause = str(error).strip().partition("\n")[0][:400]
-            raise ModelError(f"cannot load the {part} of {self.name}: {cause}") from error
+            fix = " Check the name, and the connection." if part == "config" and isinstance(error, OSError) else ""
+            raise ModelError(f"cannot load the {part} of {self.name}: {cause}{fix}") from error
 
     @cached_property
     def config(self) -> Any:

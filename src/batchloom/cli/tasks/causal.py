@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import typer
 
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.cli.columns import LABELS, choose_texts, texts_of
 from batchloom.cli.data.table import Block
+from batchloom.cli.exits import ModelError
 from batchloom.cli.tasks.base import SKIPPED, Row, Setup, Task
+from batchloom.core.compare import agree
 from batchloom.core.model import context_length
 
 
@@ -58,6 +61,16 @@ class Causal(LanguageTask):
 
     def describe(self) -> str:
         return super().describe() + ("" if self.scores else "; it scores the texts, and --task generate continues them")
+
+    def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
+        """XLNet and BERT load as causal models too, and would be shown each token that they are to predict."""
+        middle = len(self.tokenizer) // 2
+        trials = torch.tensor([[middle, middle + 1, last] for last in (middle + 2, middle - 1)], device=model.device)
+        with torch.no_grad():
+            first, second = (model(input_ids=ids[None]).logits[0, :-1] for ids in trials)
+        if not agree(first, second, half=self.options.dtype.value != "float32"):
+            raise ModelError(f"{self.checkpoint.name} sees the tokens that follow, so it is no causal language model.")
+        return super().run_options(model, keep)
 
 
 make = Causal

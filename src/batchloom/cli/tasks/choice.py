@@ -41,7 +41,9 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> str:
 def _fitting(architecture: str, config: Any) -> list[str]:
     names = [name for name, kind in TASKS.items() if architecture.endswith(kind.heads)]
     if getattr(config, "is_encoder_decoder", False) and not architecture.endswith("Classification"):
-        return ["generate"] if names or "MT" in architecture or "EncoderDecoder" in architecture else []
+        return ["generate"] if names or architecture.endswith(("MTModel", "EncoderDecoderModel")) else []
+    if names == ["generate"]:  # A decoder that also takes images or sound.
+        return ["generate", "causal"]
     return ["masked"] if "masked" in names else names
 
 

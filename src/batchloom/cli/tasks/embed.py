@@ -25,7 +25,7 @@ _SECOND = "second_text"
 
 
 class Embed(Task):
-    head, unused_weights = "", ("pooler.", "decoder.")
+    head = ""
     worst = "The pairs whose cosine is farthest from what their label leads one to expect."
 
     def __init__(self, setup: Setup) -> None:
@@ -64,10 +64,14 @@ class Embed(Task):
         return f"{super().describe()}; {', '.join(steps)}{source}{prefix}"
 
     def load(self) -> Any:
+        config = self.checkpoint.config
+        # AutoModel gives a saved T5 encoder a decoder too.
+        has_decoder = getattr(config, "is_encoder_decoder", False) or "T5Encoder" in str(config.architectures)
+        self.unused_weights = ("pooler.", *(["decoder."] if has_decoder else []))
         model = super().load()
         wanted = self.options.max_length or self._recipe.max_length
         self.limit = token_limit(wanted, context_length(model)) if wanted else self.limit
-        return model.get_encoder() if self.checkpoint.config.is_encoder_decoder else model
+        return model.get_encoder() if has_decoder else model
 
     def _encoded(self, block: Block, name: str) -> list[Row]:
         texts = [self._recipe.prefix + text for text in self.read_texts(block, name)]

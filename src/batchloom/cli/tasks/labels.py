@@ -14,9 +14,12 @@ from batchloom.cli.terminal import note
 _SHOWN = 12
 
 
-def class_names(config: Any) -> list[str]:
-    """By id. Classes that share a name get their id beside it."""
+def class_names(config: Any, label_map: list[str] | None) -> list[str]:
+    """By id. `--label-map` can name those that the model has only numbered. Namesakes get their id beside them."""
     names = [str(config.id2label.get(id_, f"LABEL_{id_}")) for id_ in range(config.num_labels)]
+    if are_unnamed(names):
+        renamed = renamings(label_map)
+        names = [renamed.get(name.casefold(), name) for name in names]
     seen = Counter(names)
     return [name if seen[name] == 1 else f"{name} ({id_})" for id_, name in enumerate(names)]
 

@@ -23,7 +23,7 @@ class SequenceTask(Task):
         super().__init__(setup)
         self.label = self.choose_label(self.usual_labels)
         self.texts = choose_texts(self.table, self.options.text or [], self.label)
-        self.names = class_names(self.checkpoint.config)
+        self.names = class_names(self.checkpoint.config, self.options.label_map)
         self.notes = self.stored = ("label",) if self.scores else ()
         self._endings: set[int] = set()
 

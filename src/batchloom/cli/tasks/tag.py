@@ -46,7 +46,8 @@ class Tag(Task):
         self._is_prose = not self.scores and not self._is_split
         self._field = self.texts[0] if self._is_split else "words"
         data_names = table.class_names(self.label) if self.label else None
-        self._tags = TagNames(class_names(self.checkpoint.config), data_names, self.options.label_map)
+        label_map = self.options.label_map
+        self._tags = TagNames(class_names(self.checkpoint.config, label_map), data_names, label_map)
         self.outputs = ("prediction", "score", *(["entities"] if self._tags.marks_entities else []))
         self.metrics = (*(["f1", "precision", "recall"] if self._tags.marks_entities else []), "accuracy")
         self.stored = (self._field, "tags") if self.scores else (self._field,)

@@ -67,8 +67,10 @@ class TagNames:
         if unknown := sorted(self._unknown):
             shown = ", ".join(f"{tag[:40]} ({self._unknown[tag]:,})" for tag in unknown[:_SHOWN])
             more = f" and {len(unknown) - _SHOWN:,} more" if unknown[_SHOWN:] else ""
+            fix = "Rename a type with --label-map OLD=NEW"
+            fix = "Name them, as in --label-map LABEL_0=O,LABEL_1=B-PER" if are_unnamed(self.names) else fix
             note(
                 f"warning: the model does not know the tags {shown}{more}. They count as missed, and are left out of "
-                f"the loss. Its own are {', '.join(self.names[:_SHOWN])}. Rename a type with --label-map OLD=NEW."
+                f"the loss. Its own are {', '.join(self.names[:_SHOWN])}. {fix}."
             )
         return unknown
