@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 VERSIONS := oldest transformers-4
 
-.PHONY: demo test test-models test-versions test-install test-slow lint bench
+.PHONY: demo test test-models test-versions test-install test-slow lint docs bench
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -29,6 +29,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/python -m tests.api.reference
+	$(BIN)/python -m benchmarks.chart
 
 bench: .venv/installed
 	$(PIP) --editable '.[bench]'

@@ -185,10 +185,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
-    """`transformers.Trainer`, with exact evaluation in input order, and batches by token budget if `max_tokens=`.
-
-    trainer = Trainer(model, args, train_dataset=train, eval_dataset=dev, data_collator=collator, max_tokens=4096)
-    """
+    """`transformers.Trainer`, with exact evaluation in input order, and batches by token budget if `max_tokens=`."""
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
