@@ -1,5 +1,7 @@
 """Timing side by side, and targets."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import platform
@@ -12,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import datasets
+import pyarrow
 import torch
 import transformers
 
@@ -40,19 +43,39 @@ def public_data(name):
 
 
 def race(title, contenders, rounds, calls=1):
-    """Median seconds a call, and each one's last result. They take turns, so that drift hits them alike."""
-    seconds, results = {name: [] for name in contenders}, {}
+    """Median seconds a call, and each one's last result. They take turns, so that drift hits them alike.
+
+    Peak memory is taken in the first round. That starts each contender from an empty heap, and so is its slowest.
+    """
+    seconds, results, peaks = {name: [] for name in contenders}, {}, {}
     for _ in range(rounds):
         for name, function in contenders.items():
+            before = None if name in peaks else forget_peak()
             started = time.perf_counter()
             for _ in range(calls):
                 results[name] = function()
             seconds[name].append((time.perf_counter() - started) / calls)
+            if before is not None:
+                peaks[name] = mebibytes("VmHWM") - before
     medians = {name: statistics.median(times) for name, times in seconds.items()}
-    print(f"\n{title} (median of {rounds})")
+    print(f"\n{title} (median of {rounds}; peak growth)")
     for name, median in medians.items():
-        print(f"  {name:<44}{f'{median:.2f} s' if median >= 0.5 else f'{median * 1000:.3f} ms':>12}", flush=True)
+        shown = f"{median:.2f} s" if median >= 0.5 else f"{median * 1000:.3f} ms"
+        print(f"  {name:<48}{shown:>12}{peaks[name]:>9,.0f} MiB", flush=True)
     return medians, results
+
+
+def mebibytes(name):
+    return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def forget_peak():
+    """Give back freed memory, reset the kernel's record of the peak, and return what is in use."""
+    gc.collect()
+    pyarrow.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return mebibytes("VmRSS")
 
 
 def report(what, value, unit="x", at_least=None, at_most=None):
@@ -65,12 +88,23 @@ def report(what, value, unit="x", at_least=None, at_most=None):
         missed.append(what)
 
 
-def trainer(model, collator, folder, **arguments):
-    """The stock `Trainer` at its defaults, but silent."""
+def trainer(model, collator, folder, kind=transformers.Trainer, options=None, **arguments):
+    """A `Trainer` at its defaults, but silent."""
     arguments = transformers.TrainingArguments(folder, report_to=[], disable_tqdm=True, **arguments)
-    made = transformers.Trainer(model, arguments, data_collator=collator)
+    made = kind(model, arguments, data_collator=collator, **options or {})
     made.remove_callback(transformers.PrinterCallback)
     return made
+
+
+def quickest(sizes, run):
+    """The batch size at which `run(size)` takes least time."""
+
+    def seconds(size):
+        started = time.perf_counter()
+        run(size)
+        return time.perf_counter() - started
+
+    return min(sizes, key=seconds)
 
 
 def peak_growth(prepare, *args, measure="VmRSS"):
@@ -80,12 +114,9 @@ def peak_growth(prepare, *args, measure="VmRSS"):
 
 
 def _peak_growth(prepare, args, measure):
-    def mebibytes(name):
-        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     silence()
     function = prepare(*args)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the kernel's record of the peak.
+    forget_peak()
     before = peak = mebibytes(measure)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(function)

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 import batchloom as bl
-from benchmarks.harness import public_data, race, report, trainer
+from benchmarks.harness import public_data, race, report
+from benchmarks.peers import DEFAULT, LIMIT, OURS, own_share, real_tokens_alone, report_evaluation, trainers
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -26,22 +27,19 @@ def prompts():
 
 
 def compare(title, model, tokenizer, dataset, at_least):
+    def ours():
+        return bl.evaluate(model, dataset, bl.Collator(tokenizer), keep=["logits"], progress=False)
+
     with tempfile.TemporaryDirectory() as folder:
-        stock = trainer(model, transformers.DataCollatorWithPadding(tokenizer), folder)
-        seconds, found = race(
-            f"Predicting {title}",
-            {
-                "Trainer.predict": lambda: stock.predict(dataset).predictions,
-                "batchloom": lambda: bl.evaluate(
-                    model, dataset, bl.Collator(tokenizer), keep=["logits"], progress=False
-                ),
-            },
-            rounds=3,
-        )
-    expected = torch.from_numpy(found["Trainer.predict"])
-    torch.testing.assert_close(found["batchloom"].padded("logits"), expected, rtol=0, atol=1e-3)
-    report("padding", 100 * found["batchloom"].stats["padding"], "%")
-    report(f"predicting {title}", seconds["Trainer.predict"] / seconds["batchloom"], at_least=at_least)
+        peers, order = trainers(model, transformers.DataCollatorWithPadding(tokenizer), dataset, folder, "predict")
+        limit = real_tokens_alone(model, dataset["input_ids"])
+        seconds, found = race(f"Predicting {title}", {**peers, OURS: ours, LIMIT: limit}, rounds=3)
+    logits = found[OURS].padded("logits")
+    torch.testing.assert_close(logits, torch.from_numpy(found[DEFAULT].predictions), rtol=0, atol=1e-3)
+    torch.testing.assert_close(logits[order], torch.from_numpy(found[list(peers)[-1]].predictions), rtol=0, atol=1e-3)
+    report("padding", 100 * found[OURS].stats["padding"], "%")
+    report_evaluation(f"predicting {title}", seconds, peers, at_least)
+    report(f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=3)
 
 
 def main():
