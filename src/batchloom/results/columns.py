@@ -13,21 +13,12 @@ import torch
 from batchloom.core import codec
 from batchloom.core.layout import Layout, offsets_of
 from batchloom.core.ragged import Ragged, as_numpy
-from batchloom.core.tree import Index, Path, name_of
+from batchloom.core.tree import Path, name_of, path_from_json, path_to_json
 from batchloom.results.chunk import Cells, StoredCells
 from batchloom.results.damage import damage_in
 
 # A column's kind: ("tensor", dtype, ndim), ("text",) or ("json",).
 Kind = tuple[Any, ...]
-
-
-def path_to_json(path: Path) -> list[Any]:
-    """A place in a tuple is written as `[2]`, to tell it from the key `2`."""
-    return [[int(key)] if isinstance(key, Index) else key if isinstance(key, (str, int)) else str(key) for key in path]
-
-
-def path_from_json(keys: list[Any]) -> Path:
-    return tuple(Index(key[0]) if isinstance(key, list) else key for key in keys)
 
 
 def make_storable(cells: Cells) -> tuple[Kind, Ragged | pa.Array]:

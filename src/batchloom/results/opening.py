@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchloom.core.errors import BatchError, count, warn
+from batchloom.core.tree import path_from_json
 from batchloom.results import soundness
 from batchloom.results.chunk import Contents
-from batchloom.results.columns import path_from_json
 from batchloom.results.damage import DamageError, damage_in
 from batchloom.results.manifest import Manifest
 from batchloom.results.shard import SHARD_NAME, Shard, read_table

@@ -15,8 +15,7 @@ import torch
 
 from batchloom.core import codec
 from batchloom.core.layout import Array, Ints
-from batchloom.core.tree import MAX_DEPTH
-from batchloom.results.columns import path_from_json, path_to_json
+from batchloom.core.tree import MAX_DEPTH, path_from_json, path_to_json
 
 _MAX_AXES = 64
 

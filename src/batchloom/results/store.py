@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from batchloom.core import codec
 from batchloom.core.errors import BatchError, count, warn
+from batchloom.core.tree import path_to_json
 from batchloom.results import manifest as manifests
 from batchloom.results.chunk import Contents
-from batchloom.results.columns import path_to_json
 from batchloom.results.lock import LOCK_NAME, WriterLock
 from batchloom.results.manifest import Manifest
 from batchloom.results.opening import survey
