@@ -111,12 +111,13 @@ class Run:
                 "an FSDP model runs where it is sharded, in its own precision. Leave out device= and dtype=."
             )
         lockstep.settle()
-        self.model = model = without_ddp(model, together=lockstep.ranks.size > 1)
+        self.model = model = without_ddp(model, together=lockstep.ranks.size > 1, group=lockstep.ranks.group)
         self.weights = ShardedWeights(shards, lockstep)
         self.borrowed = Borrowed(model, options.device, options.dtype)
         threads = lockstep.share(torch.get_num_threads())[0]
         self._options = options
-        self.collator = informed(for_evaluation(collator, model), source)
+        with self.weights.served():  # The check of packing runs the model.
+            self.collator = informed(for_evaluation(collator, model), source)
         self._make_work = MakeWork(self.collator, request.names())
 
         device = self.borrowed.device
