@@ -1,3 +1,5 @@
+import wave
+
 import numpy as np
 import pytest
 import torch
@@ -96,3 +98,27 @@ def test_batch_metrics_and_label_smoothing_while_generating():
     labels = torch.tensor(np.concatenate([row["labels"] for row in ROWS]))
     expected = torch.nn.functional.cross_entropy(torch.cat(logits), labels, label_smoothing=0.1)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.real_model
+def test_whisper_with_a_collator_of_the_users_own(public_data):
+    processor = tf.AutoProcessor.from_pretrained("openai/whisper-tiny")
+    model, rows = tf.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny"), []
+    for name, text in (("0_george_0", "zero"), ("6_theo_0", "six, I said"), ("9_jackson_0", "nine")):
+        with wave.open(str(public_data / f"fsdd/{name}.wav")) as file:
+            sound = np.frombuffer(file.readframes(file.getnframes()), np.int16).repeat(2) / 2**15
+        features = processor.feature_extractor(sound, sampling_rate=16000)["input_features"][0]
+        rows.append({"input_features": features, "labels": processor.tokenizer(text)["input_ids"][1:]})
+
+    def collate(rows):
+        labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["labels"]) for row in rows], True, -100)
+        return {"input_features": torch.tensor(np.stack([row["input_features"] for row in rows])), "labels": labels}
+
+    stock, ours = (
+        kind(model, generating(), collate, processing_class=processor.tokenizer).predict(rows, language="en")
+        for kind in (tf.Seq2SeqTrainer, Seq2SeqTrainer)
+    )
+    texts = [processor.batch_decode(output.predictions, skip_special_tokens=True) for output in (stock, ours)]
+    assert texts[0] == texts[1]
+    assert all(texts[1])
+    assert ours.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"], rel=1e-4)

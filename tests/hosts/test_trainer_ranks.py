@@ -84,6 +84,8 @@ def test_the_same_batches_give_the_stock_weights():
 
 
 def _resume(folder):
+    # transformers 4 loads a CPU rank's optimiser to "cpu:0", which torch does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     options = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps"}
     options |= {"eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": False}
     return [

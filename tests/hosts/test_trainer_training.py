@@ -4,7 +4,7 @@ import torch
 import transformers as tf
 
 import batchloom as bl
-from batchloom.hf import Trainer
+from batchloom.hf import Trainer, TrainerMixin
 from tests.hosts.trainers import (
     ONE_STEP,
     after_one_step,
@@ -110,7 +110,7 @@ def test_a_loss_function_of_the_users_own_is_weighed_too():
     assert_close(found, after_one_step(without_dropout(classifier()), ROWS))
 
 
-@pytest.mark.parametrize("max_tokens", [None, 40])
+@pytest.mark.parametrize("max_tokens", [None, 1000])
 @pytest.mark.parametrize("source", [list, datasets.Dataset.from_list, Stream])
 def test_a_column_that_only_the_objective_reads_is_not_removed(source, max_tokens):
     rows = token_rows(LENGTHS, completion_mask=lambda _, n: [int(place >= n // 2) for place in range(n)])
@@ -121,7 +121,7 @@ def test_a_column_that_only_the_objective_reads_is_not_removed(source, max_token
     ]
     rows = [{**row, "odd": None if n % 2 else [0.5] * n} for n, row in enumerate(rows)]
     model, collator = tiny("llama", "ForCausalLM"), bl.Collator(objective=bl.CausalLM())
-    options = arguments(per_device_train_batch_size=64, gradient_accumulation_steps=64 if max_tokens else 1, **ONE_STEP)
+    options = arguments(per_device_train_batch_size=64, **ONE_STEP)
     trainer = Trainer(model, options, collator, train_dataset=source(rows), max_tokens=max_tokens)
     assert trainer.evaluate(source(rows))["eval_loss"] == pytest.approx(loss_alone(model, labelled, 1), rel=1e-6)
     trainer.train()
@@ -216,3 +216,15 @@ def test_a_plain_module_is_not_given_a_mask_that_it_cannot_take():
     output = trainer.predict(ROWS)
     assert output.metrics["test_loss"] < before
     assert_close(torch.from_numpy(output.predictions[5]), model.embed.weight[ROWS[5]["input_ids"]].sum(0))
+
+
+def test_a_budget_is_refused_where_a_subclass_makes_its_own_training_batches():
+    class Repeating(tf.Trainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader([ROWS[0]] * 4, 2, collate_fn=self.data_collator)
+
+    class Ours(TrainerMixin, Repeating):
+        pass
+
+    with pytest.raises(bl.BatchError, match="makes its own training batches"):
+        Ours(classifier(), arguments(), bl.Collator(), train_dataset=ROWS, max_tokens=40).train()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -13,7 +13,8 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS, MASK
 from batchloom.core.errors import BatchError
-from batchloom.core.model import config_value
+from batchloom.core.hosts import swapped
+from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
 from batchloom.running.generate import Generate
 
@@ -37,7 +38,7 @@ class HostGenerate(Generate):
         length = options.pop("max_length", None) or getattr(args, "generation_max_length", None) or own_length
         new_tokens = options.pop("max_new_tokens", None) or config.max_new_tokens
         self._is_seq2seq = bool(config_value(trainer.model, "is_encoder_decoder"))
-        self._max_length = None if new_tokens or self._is_seq2seq else length
+        self._max_length = None if new_tokens else length
         self._trainer, self._losses, self.prediction_names = trainer, losses, [PREDICTIONS]
         super().__init__(new_tokens or (length - 1 if length else _DEFAULT_NEW_TOKENS), seed=args.seed, **options)
 
@@ -60,17 +61,22 @@ class HostGenerate(Generate):
     def _sequences(self, model: Any, batch: Batch, prompts: list[torch.Tensor]) -> list[Any]:
         if self._max_length is None:
             return super().__call__(model, batch)["sequences"]
-        # `max_length` counts the prompt, so rows of different lengths have different room.
-        lengths = np.array(list(map(len, prompts)))
+        # `max_length` counts the prompt, so only rows of one length have the same room.
+        lengths, generator = np.array(list(map(len, prompts))), model if hasattr(model, "generate") else unwrap(model)
         sequences: list[Any] = [None] * len(prompts)
+        generate = generator.generate
+
+        @functools.wraps(generate)
+        def up_to_max_length(max_new_tokens: int, **options: Any) -> Any:
+            return generate(max_length=self._max_length, **options)
+
         for length in np.unique(lengths).tolist():
             positions = np.flatnonzero(lengths == length).tolist()
             if length >= self._max_length:
                 problem = f"{length} tokens leave no room within max_length={self._max_length}. Pass max_new_tokens=."
                 raise BatchError(problem, field=IDS, position=positions[0])
-            step = copy.copy(self)
-            step.max_new_tokens = self._max_length - length
-            made = Generate.__call__(step, model, batch.select(positions))["sequences"]
+            with swapped(generator, generate=up_to_max_length):
+                made = super().__call__(model, batch.select(positions))["sequences"]
             for position, own in zip(positions, made, strict=True):
                 sequences[position] = own
         return sequences

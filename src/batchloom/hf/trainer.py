@@ -10,7 +10,7 @@ import transformers
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_last_checkpoint
 
 from batchloom.batching.collator import Collator
-from batchloom.core.errors import require_positive, warn
+from batchloom.core.errors import BatchError, require_positive, warn
 from batchloom.core.hosts import swapped
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
@@ -74,6 +74,10 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
+        if overrides(self, "get_train_dataloader", after=TrainerMixin):
+            if self.max_tokens is not None:
+                raise BatchError(f"{type(self).__name__} makes its own training batches. Leave out max_tokens=.")
+            return super().get_train_dataloader()
         loader, collator, own = super().get_train_dataloader(), self.data_collator, None
         streams = is_stream(self.train_dataset)
         if isinstance(collator, Collator):
