@@ -297,3 +297,10 @@ def test_the_mixin_must_come_first():
 
         class Late(tf.Trainer, TrainerMixin):
             pass
+
+
+def test_columns_named_as_the_parts_of_a_prediction_are_only_carried():
+    rows = [{**row, "inputs": "a text", "losses": 3, "loss": "none"} for row in token_rows(LENGTHS, label=a_class)]
+    seen = []
+    Trainer(classifier(), arguments(), bl.Collator(), compute_metrics=lambda p: seen.append(p) or {}).evaluate(rows)
+    assert (seen[0].inputs, seen[0].losses, seen[0].results[0]["inputs"]) == (None, None, "a text")

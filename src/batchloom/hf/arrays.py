@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import EvalPrediction
 
 from batchloom.batching.names import IGNORE
 from batchloom.core.tree import Path, map_leaves
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, one_or_tuple
-from batchloom.results.chunk import Chunk, Contents, as_cells
-from batchloom.results.keeper import Keeper
 from batchloom.results.results import Results
 from batchloom.running.outputs import is_empty
 
-Leaves = list[tuple[Path, Any]]
-
 
 class Arrays:
-    """Padding is -100, but in token ids that will be decoded it is `pad_id`."""
+    """Padding is -100, but in token ids that will be decoded it is `pad_id`.
 
-    def __init__(self, prediction_names: Sequence[str], generated: bool, pad_id: int) -> None:
-        self._names, self._generated, self._pad_id = prediction_names, generated, pad_id
+    Args:
+        beside: The step's other outputs. A column of the dataset may have the name of one that is not among them.
+    """
+
+    def __init__(self, prediction_names: Sequence[str], beside: Sequence[str], generated: bool, pad_id: int) -> None:
+        self._names, self._beside, self._generated, self._pad_id = prediction_names, beside, generated, pad_id
+        self.can_score = bool(prediction_names) and LABEL_IDS in beside
 
     def tensors(self, results: Results) -> dict[str, Any]:
         """The arguments of an `EvalPrediction`."""
-        kept = results.names
+        kept = self._beside
         fill = self._pad_id if self._generated else IGNORE
         predictions = one_or_tuple([results.padded(name, fill) for name in self._names]) if self._names else None
         labels = results.padded(LABEL_IDS, IGNORE) if LABEL_IDS in kept else None
@@ -68,44 +68,3 @@ def _numpy(tree: Any) -> Any:
         return (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy() if torch.is_tensor(leaf) else leaf
 
     return map_leaves(convert, tree)
-
-
-def results_of(rows: Sequence[Leaves]) -> Results:
-    by_path = [dict(leaves) for leaves in rows]
-    paths = dict.fromkeys(path for row in by_path for path in row)
-    columns = {path: as_cells([row.get(path) for row in by_path]) for path in paths}
-    return Results(Contents.of([Chunk(np.arange(len(rows)), columns)], len(rows)))
-
-
-class Relay(Keeper):
-    """For `batch_eval_metrics`: hands rows on in input order, `size` at a time, as `take(batch, is_last)`.
-
-    It keeps nothing unless it is given a keeper, so memory does not grow with the data.
-    """
-
-    def __init__(self, size: int, take: Callable[[Results, bool], None], keeper: Keeper | None) -> None:
-        self._size, self._take, self._keeper = size, take, keeper
-        self._waiting: dict[int, Leaves] = {}
-        self._next = 0
-
-    def add(self, chunk: Chunk) -> None:
-        if self._keeper is not None:
-            self._keeper.add(chunk)
-        for position, row in enumerate(chunk.row_ids.tolist()):
-            self._waiting[row] = [(path, cells[position]) for path, cells in chunk.columns.items()]
-        # One row more than a batch, to know that the batch is not the last.
-        while all(row in self._waiting for row in range(self._next, self._next + self._size + 1)):
-            self._hand_on(self._size, is_last=False)
-
-    def _hand_on(self, rows: int, is_last: bool) -> None:
-        self._take(results_of([self._waiting.pop(self._next + place) for place in range(rows)]), is_last)
-        self._next += rows
-
-    def contents(self, num_rows: int) -> Contents:
-        if self._waiting:
-            self._hand_on(len(self._waiting), is_last=True)
-        return Contents.of([], num_rows) if self._keeper is None else self._keeper.contents(num_rows)
-
-    def discard(self) -> None:
-        if self._keeper is not None:
-            self._keeper.discard()

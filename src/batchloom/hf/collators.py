@@ -14,6 +14,7 @@ from batchloom.batching.names import IGNORE
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.objectives.masked import MaskedLM
 from batchloom.core.model import Borrowed
+from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.running.work import with_fixed_masks
 
 
@@ -35,12 +36,10 @@ def repeatable(collator: Any, model: Any) -> Any:
     return collator
 
 
-def rows_made(collator: Any, rows: list[Any]) -> int | None:
-    """How many rows the collator's batch has for these, or `None` if it is not a mapping of tensors."""
-    if isinstance(collator, Collator):
-        return len(rows)
+def trial_batch(collator: Any, rows: list[Any]) -> Batch | None:
+    """The collator's batch for a dataset's first rows, or `None` if it is not a mapping of tensors."""
     with Borrowed(None, None, None).active():  # A collator may draw random numbers.
-        batch = collator(rows)
-    if not isinstance(batch, Mapping) or not any(map(torch.is_tensor, batch.values())):
-        return None
-    return Batch(batch).num_rows
+        batch = CollateWithIds(collator)(Fetched(list(range(len(rows))), rows))
+    if isinstance(batch, Batch):
+        return batch
+    return Batch(batch) if isinstance(batch, Mapping) and any(map(torch.is_tensor, batch.values())) else None

@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
-from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, has_length
+from transformers.trainer_utils import EvalLoopOutput
 
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import config_value
-from batchloom.core.tree import map_leaves, walk
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
-from batchloom.hf.arrays import Arrays, Relay, results_of, with_results
-from batchloom.hf.collators import repeatable, rows_made
+from batchloom.hf.arrays import Arrays
+from batchloom.hf.collators import repeatable, trial_batch
 from batchloom.hf.feed import Feed
 from batchloom.hf.generation import HostGenerate
 from batchloom.hf.host import has_own_loss, overrides
+from batchloom.hf.scoring import Progress, Relay, Scoring
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, HostStep, SmoothedLoss
 from batchloom.results.chunk import Chunk
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.running.engine import Request
 from batchloom.running.evaluate import complete
+from batchloom.running.loss import LOSS_NAMES
 from batchloom.running.metrics import Metrics
 from batchloom.running.outputs import is_empty
 from batchloom.running.predict import predict
-from batchloom.running.run import Options, Run
+from batchloom.running.run import Options, Run, kept_names
 from batchloom.running.sinks import InMemory
 
 # With `batch_eval_metrics`, this many of the host's batches are sorted together, and so held at once.
@@ -54,7 +54,8 @@ class Evaluation:
         self._carried = feed.carried(head[0]) if predicts else []
         feed.collator = repeatable(feed.collator, trainer.model)
         self._collator = feed.evaluating(head[0], self._carried)
-        if rows_made(self._collator, head[:1]) != 1:
+        one, both = (trial_batch(self._collator, rows) for rows in (head[:1], head))
+        if one is None or both is None or one.num_rows != 1:
             raise NotByRowsError("its collator does not give a mapping with one row for each")
         self._options = Options(
             max_tokens=trainer.max_tokens,
@@ -65,14 +66,13 @@ class Evaluation:
         )
         self._generates = predicts and getattr(args, "predict_with_generate", False)
         self._generation = None if overrides(trainer, "prediction_step") or not self._generates else generation
-        if rows_made(self._collator, head) != len(head):
+        if both.num_rows != len(head):
             self._one_at_a_time("the collator joins rows")
         elif self._generates and self._generation is None:
             self._one_at_a_time("the trainer generates in a prediction_step of its own")
         hidden = {*self._carried, *(name for name in head[0] if not feed.takes(name))}
         self._step = HostStep(trainer, feed, hidden, ignore_keys, predicts and self._generation is None)
-        self._head = head
-        self._reported_steps = 0
+        self._head, self._has_labels = head, any(name in one for name in trainer.label_names)
 
     def _one_at_a_time(self, reason: str) -> None:
         warn(f"{reason}, so rows are evaluated one at a time.")
@@ -90,58 +90,38 @@ class Evaluation:
 
     def run(self, loader: Any, keeps: bool, prefix: str) -> tuple[EvalLoopOutput, Results]:
         """With `batch_eval_metrics`, predictions are held only if the caller `keeps` them."""
+        progress = Progress(self._trainer, loader)
         try:
-            return self._run(loader, keeps, prefix)
+            return self._run(progress, keeps, prefix)
         except BatchError as error:
             if _UNKNOWN_AXIS not in error.problem or self._options.batch_size == 1:
                 raise
             self._one_at_a_time(f"the output {error.field!r} has an axis whose padding cannot be told from its values")
-        return self._run(loader, keeps, prefix)
+        return self._run(progress, keeps, prefix)
 
-    def _run(self, loader: Any, keeps: bool, prefix: str) -> tuple[EvalLoopOutput, Results]:
-        trainer, args, metrics = self._trainer, self._trainer.args, {}
+    def _run(self, progress: Progress, keeps: bool, prefix: str) -> tuple[EvalLoopOutput, Results]:
+        trainer, wanted = self._trainer, self._trainer.args.include_for_metrics
         step: Any = self._step
-        has_labels = self._generation is None or any(name in self._head[0] for name in trainer.label_names)
-        outputs = self._output_names(step) if has_labels else []
-        with_losses = self._predicts and "loss" in outputs and "loss" in args.include_for_metrics
-        keep, scored = ["loss"] * with_losses, None
-        if self._generation is not None:
-            scored = self._pass(step, keep, True) if "loss" in outputs else None
-            step = HostGenerate(trainer, self._generation, scored.padded("loss") if scored and with_losses else None)
-            keep, outputs = ["sequences", *[LOSSES] * with_losses], [LABEL_IDS] * has_labels
-            outputs += [INPUTS] * (INPUTS in args.include_for_metrics)
-        keep += [*step.prediction_names, *(name for name in (LABEL_IDS, INPUTS) if name in outputs)]
-        keep += [name for name in self._carried if name not in outputs and name not in keep]
-        arrays = Arrays(step.prediction_names, self._generates, self._pad_id())
-        scores = trainer.compute_metrics is not None and bool(step.prediction_names) and LABEL_IDS in outputs
-        size = args.eval_batch_size * args.world_size
-
-        def score_batch(batch: Results, is_last: bool) -> None:
-            tensors = map_leaves(lambda _, x: x.to(args.device) if torch.is_tensor(x) else x, arrays.tensors(batch))
-            if tensors[INPUTS] is not None:  # The stock loop gives a batch's inputs by name.
-                tensors[INPUTS] = {trainer.model.main_input_name: tensors[INPUTS]}
-            with torch.autocast(args.device.type, enabled=False):
-                metrics.update(trainer.compute_metrics(with_results(tensors, batch), compute_result=is_last) or {})
-
-        relay = None
-        if scores and args.batch_eval_metrics:
-            relay = Relay(size, score_batch, Keeper(DEFAULT_MEMORY_LIMIT) if keeps else None)
-        results = self._pass(step, keep, "loss" in outputs, relay, lambda rows: self._report(loader, rows))
-        self._report(loader, None)
-        if scored is not None:
-            results.metrics.update(scored.metrics)
-        whole = with_results({"predictions": None, "label_ids": None}, results)
-        if results.names:
-            whole = (
-                arrays.whole(results) if args.eval_do_concat_batches else arrays.by_batch(_cut(results, size), results)
-            )
-        if scores and relay is None:
-            metrics = trainer.compute_metrics(whole)
-        metrics = dict(denumpify_detensorize(metrics))  # type: ignore[no-untyped-call]
-        metrics = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": x for name, x in metrics.items()}
-        if "loss" in results.metrics:
-            metrics = {f"{prefix}_loss": None, **metrics} | {f"{prefix}_loss": results.metrics["loss"]}
-        return EvalLoopOutput(whole.predictions, whole.label_ids, metrics, len(results)), results
+        outputs = self._output_names(step) if self._generation is None or self._has_labels else []
+        has_loss = "loss" in outputs
+        losses, loss_metrics = ["loss"] * (self._predicts and has_loss and "loss" in wanted), {}
+        own = [name for name in (LABEL_IDS, INPUTS) if name in outputs] + losses
+        if self._generation is not None:  # The loss takes a pass of its own.
+            scored = self._pass(step, losses, True) if has_loss else None
+            step = HostGenerate(trainer, self._generation, scored.padded("loss") if scored and losses else None)
+            own = [
+                "sequences",
+                *[LABEL_IDS] * self._has_labels,
+                *[INPUTS] * (INPUTS in wanted),
+                *[LOSSES] * len(losses),
+            ]
+            has_loss, loss_metrics = False, scored.metrics if scored else {}
+        carried = [name for name in self._carried if name not in (*outputs, *LOSS_NAMES)]
+        scoring = Scoring(trainer, Arrays(step.prediction_names, own, self._generates, self._pad_id()), keeps)
+        results = self._pass(step, [*step.prediction_names, *own, *carried], has_loss, scoring.relay, progress.reach)
+        progress.finish()
+        results.metrics.update(loss_metrics)
+        return scoring.finish(results, prefix), results
 
     def _pass(
         self,
@@ -152,42 +132,30 @@ class Evaluation:
         progress: Callable[[int], None] = lambda _: None,
     ) -> Results:
         trainer, collator, loss = self._trainer, self._collator, None
-        if wants_loss and not self._predicts_with(step) and not has_own_loss(trainer):
-            # The default step runs a vocabulary head on the scored positions only.
-            step = None if isinstance(getattr(collator, "objective", None), Objective) else step
+        only_loss = wants_loss and not step.prediction_names and not has_own_loss(trainer)
+        if only_loss and isinstance(getattr(collator, "objective", None), Objective):
+            step = None  # The default step runs a vocabulary head on the scored positions only.
         if wants_loss and SmoothedLoss.is_used(trainer) and getattr(collator, "packing", None) is None:
             loss = SmoothedLoss(trainer)
-        rows_a_rank = _BATCHES_A_WINDOW * trainer.args.eval_batch_size
+        window = None if relay is None else lambda: _BATCHES_A_WINDOW * trainer.args.eval_batch_size
         lockstep = Lockstep(Ranks(alone=trainer.args.world_size == 1))
-        request, options = Request(tuple(keep), wants_loss, loss), replace(self._options, step=step)
+        request, options = Request(kept_names(keep), wants_loss, loss), replace(self._options, step=step)
         # Autocast here tells the spot check how much rounding to expect.
         with lockstep.guard(), trainer.accelerator.autocast():
             rows = self._feed.narrowed(self._carried)
-            run = Run(trainer.model, rows, collator, request, options, lockstep, relay and (lambda: rows_a_rank))
+            run = Run(trainer.model, rows, collator, request, options, lockstep, window)
             results, tally = complete(run, _Reporting(relay or Keeper(DEFAULT_MEMORY_LIMIT), lockstep, progress))
         tally.report(run.window)
         return results
 
-    def _predicts_with(self, step: Any) -> bool:
-        return self._predicts and not (self._generation is not None and step is self._step)
-
     def _pad_id(self) -> int:
-        sources = (self._trainer.processing_class, getattr(self._collator, "tokenizer", None))
-        sources = tuple(getattr(source, "tokenizer", source) for source in sources)
+        given = (self._trainer.processing_class, getattr(self._collator, "tokenizer", None))
+        sources = [getattr(source, "tokenizer", source) for source in given]
         for name in ("pad_token_id", "eos_token_id"):
             ids = [*(getattr(source, name, None) for source in sources), config_value(self._trainer.model, name)]
             if (found := next((id_ for id_ in ids if isinstance(id_, int)), None)) is not None:
                 return found
         return 0
-
-    def _report(self, loader: Any, rows: int | None) -> None:
-        """Callbacks hear of as many steps as the host's loader has, which is what their progress bars count to."""
-        trainer = self._trainer
-        most = len(loader) if has_length(loader) else None  # type: ignore[no-untyped-call]
-        steps = (most or 0) if rows is None else rows // trainer.args.eval_batch_size
-        while self._reported_steps < min(steps, most or steps):
-            self._reported_steps += 1
-            trainer.control = trainer.callback_handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
 
 
 class _Reporting(InMemory):
@@ -198,8 +166,3 @@ class _Reporting(InMemory):
     def add(self, chunk: Chunk) -> None:
         super().add(chunk)
         self._progress(self._lockstep.rows + len(chunk.row_ids))
-
-
-def _cut(results: Results, size: int) -> Iterator[Results]:
-    for start in range(0, len(results), size):
-        yield results_of([list(walk(row)) for row in results[start : start + size]])

@@ -46,16 +46,17 @@ class HostGenerate(Generate):
         prompts = self._prompts(model, batch)
         sequences = self._sequences(model, batch, prompts)
         labels = _by_row(batch, LABELS)
-        predictions = [
+        predictions: list[Any] = [
             [torch.cat([prompt, one]) for one in own] if isinstance(own, list) else torch.cat([prompt, own])
             for prompt, own in zip(prompts, sequences, strict=True)
         ]
         if (preprocess := self._trainer.preprocess_logits_for_metrics) is not None:
-            rows = zip(predictions, labels or [None] * len(prompts), strict=True)
-            predictions = [preprocess(own[None], None if label is None else label[None])[0] for own, label in rows]
+            predictions = [
+                preprocess(own[None], labels[row][None] if labels else None)[0] for row, own in enumerate(predictions)
+            ]
         inputs = INPUTS in self._trainer.args.include_for_metrics and _by_row(batch, model.main_input_name)
         losses = [] if self._losses is None else list(self._losses[batch.row_ids])
-        outputs = {PREDICTIONS: predictions, LABEL_IDS: labels, INPUTS: inputs or [], LOSSES: losses}
+        outputs: dict[str, Any] = {PREDICTIONS: predictions, LABEL_IDS: labels, INPUTS: inputs or [], LOSSES: losses}
         return {"sequences": sequences, **outputs}
 
     def _sequences(self, model: Any, batch: Batch, prompts: list[torch.Tensor]) -> list[Any]:

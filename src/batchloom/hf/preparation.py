@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import convert_outputs_to_fp32
+from accelerate.utils import convert_outputs_to_fp32  # type: ignore[import-untyped]
 from torch.utils.data import DataLoader
 
 from batchloom.core.hosts import swapped

@@ -57,7 +57,7 @@ class TrainingBatches(Batches):
 
     def __iter__(self) -> Iterator[Any]:
         if self._trainer is not None:  # Lightning reads a stream's first batch before it says which epoch it is.
-            self.loader.set_epoch(max(self._trainer.current_epoch, self._first_epoch))
+            self.loader.set_epoch(max(self._trainer.fit_loop.epoch_progress.current.processed, self._first_epoch))
         self._is_under_way = True
         try:
             yield from super().__iter__()

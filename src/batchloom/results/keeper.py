@@ -57,7 +57,7 @@ class Keeper:
                 staying.append(chunk)
         self._chunks += staying
 
-    def contents(self, num_rows: int) -> Contents:
+    def contents(self, num_rows: int | None) -> Contents:
         if self._writer is None:
             return Contents.of(self._chunks, num_rows)
         self._writer.close()
