@@ -112,6 +112,17 @@ def test_a_label_must_be_a_class_id_or_one_of_the_rows_choices():
     assert found(bl.check(rows, model=tiny("bert", "ForMultipleChoice")).faults) == [("label", "label", 1)]
 
 
+def test_a_slip_in_every_row_is_not_tried_row_by_row(monkeypatch):
+    rows = token_rows(random_lengths(3000, 5), attention_mask=lambda rng, n: [1] * (n + (rng.random() < 0.9)))
+    calls, pad = [], bl.Collator.pad
+    monkeypatch.setattr(bl.Collator, "pad", lambda self, some: calls.append(len(some)) or pad(self, some))
+    faults = bl.check(iter(rows)).faults
+    wrong = [place for place, row in enumerate(rows) if len(row["attention_mask"]) != len(row["input_ids"])]
+    assert [fault.row for fault in faults] == wrong
+    assert all(f.problem.startswith(f"shape ({len(rows[f.row]['attention_mask'])},)") for f in faults)
+    assert len(calls) < 600
+
+
 def test_keys_that_never_repeat_are_refused():
     rows = [{"scores": {f"{row}-{n}": 1 for n in range(100)}} for row in range(50)]
     with pytest.raises(bl.BatchError, match=r"more than 4,096 fields.*'scores'"):

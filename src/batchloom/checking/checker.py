@@ -48,6 +48,7 @@ class Checker:
         multiple = Ruler(collator, None).multiple
         self._planners = [Planner(budget, packs, multiple, window) for budget, packs in ways]
         self._logs: dict[Path, FieldLog] = {}
+        self._field_lists: dict[tuple[Path, ...], int] = {}
         self._lengths: Counter[int] = Counter()
         self._unread = [np.zeros(0, np.int64)]
         self._has_tokens = False
@@ -74,7 +75,7 @@ class Checker:
         costs = sum((own.places for own in measures.values()), np.full(len(rows), len(measures)))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BatchWarning)  # They are about one batch; the report speaks for all.
-            collated = self._trial.run(rows, first_row, groups, costs)
+            collated = self._trial.run(rows, first_row, groups, costs, self._shapes(measures, codes, len(rows)))
         self._note_cut(first_row, collated.cut, measures)
         self._note_empty(first_row, collated)
         sizes = self._ruler.measure((IndexedRows if isinstance(named, list) else ArrowRows)(named), 0, len(named), 0)
@@ -100,6 +101,12 @@ class Checker:
                 readable[places] = False
                 self.findings.add_error("unreadable", first_row + places, error)
         return [{} if blank else row for row, blank in zip(named, unnamed.tolist(), strict=True)], readable
+
+    def _shapes(self, measures: dict[Path, Measures], codes: list[Ints], num_rows: int) -> Ints:
+        """A line for each row. It starts with a number for the block's fields, so that blocks can be compared."""
+        fields = self._field_lists.setdefault(tuple(measures), len(self._field_lists))
+        sizes = [column for own in measures.values() for column in (own.first, own.last, own.places)]
+        return np.stack([np.full(num_rows, fields), *codes, *sizes]).T
 
     def _log(self, path: Path) -> FieldLog:
         if path not in self._logs:

@@ -87,7 +87,9 @@ class Findings:
         """`problem` is one text for all these rows, or a function of each row's entry in `values`."""
         if not len(rows):
             return
-        distinct, which = np.unique(np.zeros_like(rows) if values is None else values, return_inverse=True)
+        distinct, which = np.zeros(1), np.zeros_like(rows)
+        if values is not None:
+            distinct, which = np.unique(values, return_inverse=True)
         texts = [problem if isinstance(problem, str) else problem(value) for value in distinct.tolist()]
         numbers = np.array([self._problems.setdefault(text, len(self._problems)) for text in texts])
         self._parts.setdefault((is_fault, kind, field), []).append((rows, numbers[which]))

@@ -69,3 +69,28 @@ def _odd_ones(attempt: Attempt, places: Ints) -> Ints:
         return places
     odd: Ints = places[clashes if 2 * clashes.sum() <= len(places) else ~clashes]
     return odd
+
+
+class ShapeErrors:
+    """An error about a row's shapes holds for every row that has the same shapes, so those need not be tried.
+
+    A slip in preparing the data tends to be in all its rows, and halving down to each would take minutes.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Exception] = {}
+
+    def learn(self, failures: Failures, shapes: Ints) -> None:
+        for places, error in failures:
+            if isinstance(error, BatchError) and error.position is not None and error.problem.startswith("shape ("):
+                self._known.update((row.tobytes(), error) for row in shapes[places])
+
+    def recall(self, places: Ints, shapes: Ints) -> tuple[Ints, Failures]:
+        """The places that must still be tried, and the others with their errors."""
+        if not self._known:
+            return places, []
+        found: dict[Exception | None, list[int]] = {}
+        for place, row in zip(places.tolist(), shapes[places], strict=True):
+            found.setdefault(self._known.get(row.tobytes()), []).append(place)
+        rest = np.array(found.pop(None, []), np.int64)
+        return rest, [(np.array(own), error) for error, own in found.items() if error is not None]

@@ -20,7 +20,7 @@ from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows
 from batchloom.checking.findings import Findings
 from batchloom.checking.limits import Limits
-from batchloom.checking.sifting import sift
+from batchloom.checking.sifting import Failures, ShapeErrors, sift
 from batchloom.core.layout import Ints, offsets_of
 from batchloom.core.tree import name_of
 from batchloom.loading.plan import Budget
@@ -52,23 +52,37 @@ class Trial:
             # A row then has nothing to score only if it never could have, and not by chance.
             self._objective = self._collator.objective = copy.copy(self._objective.for_evaluation())
             vars(self._objective)["rate"] = 1.0
+        self._shape_errors = ShapeErrors()
         self.scored_rows = self.unscored_rows = 0
 
-    def run(self, rows: Rows, first_row: int, groups: list[Ints], costs: Ints) -> Collated:
-        """`groups` hold the places of rows that are alike, and `costs` how many numbers each row has."""
+    def run(self, rows: Rows, first_row: int, groups: list[Ints], costs: Ints, shapes: Ints) -> Collated:
+        """`groups` hold the places of rows that are alike. For each row, `costs` has how many numbers it holds, and
+        `shapes` a line that only rows with the same fields, types and shapes share.
+        """
         if not isinstance(self._collator, Collator) and not isinstance(rows, list):
             rows = rows.to_pylist()
         collated = Collated(len(rows))
-        for places in self._batches(groups, costs):
-            passed, batches, failures = sift(
-                lambda some: self._collate(_take(rows, some)), places, alike=self._is_known
-            )
-            for failed, error in failures:
-                self._findings.add_error("refused", first_row + failed, error)
-            collated.passed[passed] = True
-            if len(passed) and isinstance(batches[1], Batch) and batches[1].num_rows == len(passed):
-                self._inspect(batches[0], batches[1], passed, first_row, collated)
+        untried = []
+        for group in groups:
+            places, failures = self._shape_errors.recall(group, shapes)
+            self._refuse(first_row, failures)
+            untried += [places] if len(places) else []
+        for places in self._batches(untried, costs):
+            places, failures = self._shape_errors.recall(places, shapes)
+            self._refuse(first_row, failures)
+            if len(places):
+                sifted = sift(lambda some: self._collate(_take(rows, some)), places, alike=self._is_known)
+                self._refuse(first_row, sifted.failures)
+                self._shape_errors.learn(sifted.failures if self._is_known else [], shapes)
+                collated.passed[sifted.passed] = True
+                padded, batch = sifted.result or (None, None)
+                if isinstance(batch, Batch) and batch.num_rows == len(sifted.passed):
+                    self._inspect(padded, batch, sifted.passed, first_row, collated)
         return collated
+
+    def _refuse(self, first_row: int, failures: Failures) -> None:
+        for places, error in failures:
+            self._findings.add_error("refused", first_row + places, error)
 
     def _batches(self, groups: list[Ints], costs: Ints) -> Iterator[Ints]:
         is_cheap = self._is_known and not isinstance(self._objective, PermutationLM)
@@ -86,7 +100,7 @@ class Trial:
         batch = Batch(batch) if isinstance(batch, Mapping) and not isinstance(batch, Batch) else batch
         return batch, batch
 
-    def _inspect(self, padded: Batch, batch: Batch, places: Ints, first_row: int, collated: Collated) -> None:
+    def _inspect(self, padded: Any, batch: Batch, places: Ints, first_row: int, collated: Collated) -> None:
         rows = first_row + places
         self._limits.check_values(padded, rows, self._findings)
         collated.cut[places[padded.truncated_rows]] = True
