@@ -12,7 +12,9 @@ TEXTS = ["a good film", "bad", "not so bad at all", "fine", "the worst of the ye
 
 
 def run(*args, **options):
-    return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False, **options)
+    runner = CliRunner()
+    runner.mix_stderr = False  # Before click 8.2 the two streams were one by default.
+    return runner.invoke(app, list(map(str, args)), catch_exceptions=False, **options)
 
 
 def figures(*args):

@@ -39,11 +39,12 @@ def write_findings(
         text = task.text_of(row) or [str(row[name]) for name in texts]
         quoted.append(tables.WorstRow(spool.where(-place), text, details))
     facts = {"Model": summary["model"], "Data": task.table.name, "Task": summary["task"], "Rows": summary["rows"]}
+    by_token = weights if "loss_weight" in task.scored else None
     sections = [
         tables.metrics(summary["metrics"]),
         tables.notes(warnings_so_far()),
         *task.sections(),
-        charts.loss_by_length(lengths, losses, weights) if np.isfinite(losses).any() else None,
+        charts.loss_by_length(lengths, losses, by_token) if np.isfinite(losses).any() else None,
         charts.length_histogram(lengths, limit=task.limit),
         tables.worst_rows(quoted, task.worst),
     ]

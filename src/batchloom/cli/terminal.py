@@ -31,6 +31,7 @@ def note(message: object, *, every_rank: bool = False) -> None:
         from tqdm import tqdm
 
         tqdm.write(text, file=sys.stderr)  # Above a progress bar, not through it.
+        sys.stderr.flush()
 
 
 def warnings_so_far() -> list[str]:

@@ -139,7 +139,7 @@ class Tag(Task):
 
     def sections(self) -> list[Element | None]:
         rows = [[kind, *scores.values()] for kind, scores in self.facts.get("types", {}).items()]
-        return [tables.table("Entity types", ["type", "f1", "precision", "recall", "entities"], rows, half=True)]
+        return [tables.table("Entity types", ["type", "f1", "precision", "recall", "entities"], rows)]
 
 
 def _read(outputs: Any, batch: Batch, names: Sequence[str], words: str | None) -> Row:
