@@ -9,6 +9,8 @@ from torch import nn
 
 VOCAB = 60
 POSITIONS = 64
+# Imported once, in the process from which ranks and other test processes are forked.
+SLOW_IMPORTS = ["torch", "torchmetrics", "datasets", "transformers.modeling_utils", "transformers.generation.utils"]
 
 _BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 _CONFIGS = {

@@ -199,6 +199,21 @@ def test_no_permutation_target_can_see_its_own_token(side):
     assert plain(batch.select([2])) == plain(one)
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_permutation_leaves_each_row_a_token_to_see_so_that_none_attends_to_padding(side):
+    model, rows, objective = (
+        tiny("xlnet", "ForCausalLM"),
+        token_rows([1, 2, 3, 9]),
+        bl.PermutationLM(1, seed=0, mask_id=3),
+    )
+    batch = bl.collate(rows, objective=objective, padding_side=side)
+    assert (batch["labels"] != -100).sum(1).tolist() == [0, 1, 2, 8]
+    for row, logits, real in zip(rows, model(**batch).logits, batch["attention_mask"].bool(), strict=True):
+        torch.testing.assert_close(
+            logits[real], model(**bl.collate([row], objective=objective)).logits[0], atol=1e-4, rtol=0
+        )
+
+
 def test_permutation_hides_its_share_in_short_spans():
     batch = bl.collate(token_rows([301] * 40), TOKENIZER, objective=bl.PermutationLM(0.25, max_span=3))
     hidden = batch["labels"] != -100

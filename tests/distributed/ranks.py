@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 import batchloom as bl
+from tests.support import SLOW_IMPORTS
 
 TIME_LIMIT = 60
+START_METHOD = "forkserver"
 _pools = {}
 
 
@@ -35,7 +37,8 @@ def _serve(rank, size, rendezvous, pipe):
 def on_ranks(size, function, *args):
     """`function(rank, *args)` on each rank, and their results. A rank that raises or hangs fails the test."""
     if size not in _pools:
-        context, folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        context, folder = multiprocessing.get_context(START_METHOD), tempfile.TemporaryDirectory()
+        context.set_forkserver_preload(SLOW_IMPORTS)
         pipes = [context.Pipe() for _ in range(size)]
         processes = [
             context.Process(target=_serve, args=(rank, size, folder.name, pipes[rank][1])) for rank in range(size)

@@ -43,6 +43,16 @@ def test_d1_every_row_counts_once_and_comes_in_order(size, form):
         assert all(each[2] == sorted(each[2]) for each in found)
 
 
+def predicted_ids(_):
+    rows = token_rows(random_lengths(30))
+    return [row["row_id"] for row in bl.predict(Pooler(), rows, keep=["logits"], batch_size=3)]
+
+
+def test_each_rank_predicts_in_input_order_though_its_batches_go_by_length():
+    first, second = on_ranks(2, predicted_ids)
+    assert (first, second, sorted(first + second)) == (sorted(first), sorted(second), list(range(30)))
+
+
 def d2(rank, sharded):
     rows = iter([{"x": x} for x in [[10, 12, 13], [11], []][rank]])
     with warnings.catch_warnings(record=True) as caught:
@@ -319,3 +329,14 @@ def ddp_within_a_group(rank):
 
 def test_a_ddp_model_does_not_wait_for_ranks_outside_the_group():
     assert on_ranks(3, ddp_within_a_group) == [0, 1, 1]
+
+
+def failing_in_the_check_of_packing(rank):
+    model = sharded_model("gpt2", 2)
+    if rank == 1:
+        model.transformer.h[0].mlp.register_forward_pre_hook(lambda *_: 1 / 0)
+    return str(refusal(bl.evaluate, model, token_rows([3, 4]), bl.Collator(pack=True)))
+
+
+def test_a_rank_that_fails_in_the_check_of_packing_does_not_leave_the_others_gathering_weights():
+    assert all("on rank 1" in message for message in on_ranks(2, failing_in_the_check_of_packing))

@@ -23,6 +23,10 @@ def test_the_quicker_kernel_is_used_and_changes_only_rounding(family, size, kern
     assert_close(results.column("last_hidden_state"), [alone(model, row).last_hidden_state[0] for row in rows])
 
     calls.clear()
+    bl.evaluate(model, rows, step=lambda model, batch: model(**batch))
+    assert calls
+
+    calls.clear()
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     bl.evaluate(model, rows)
     assert not calls

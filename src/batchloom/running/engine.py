@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,9 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.core.tree import Path
 from batchloom.results.chunk import PREDICTIONS, TARGETS
+from batchloom.running.cpu_kernels import quick_kernels
 from batchloom.running.failures import refuse_unknown_ids
+from batchloom.running.generate import Generate
 from batchloom.running.language import LanguageStep
 from batchloom.running.loss import LossFunction, Terms, loss_terms
 from batchloom.running.outputs import BARE, find, is_cache, is_empty, named_outputs, plain
@@ -60,6 +63,8 @@ class Engine:
         """With `language`, that runs in place of `step`."""
         self.model, self.step, self.request, self.transfer = model, step, request, transfer
         self.objective, self.language = objective, language
+        # A step of decoding has too few positions to gain from them.
+        self._kernels = contextlib.nullcontext if isinstance(step, Generate) else quick_kernels(model)
 
     def run(self, batch: Batch) -> Returned:
         return self.start(batch)()
@@ -71,10 +76,11 @@ class Engine:
             refuse_unknown_ids(self.model, batch)
         request, moved = self.request, self.transfer.to_device(batch)
         terms: Terms = {}
-        if self.language is None:
-            returned = self.step(self.model, moved.copy())
-        else:
-            returned, terms = self.language(self.model, moved)
+        with self._kernels():
+            if self.language is None:
+                returned = self.step(self.model, moved.copy())
+            else:
+                returned, terms = self.language(self.model, moved)
         outputs = {name: value for name, value in named_outputs(returned).items() if not is_empty(value)}
         if request.wants_loss and self.language is None:
             terms = loss_terms(returned, outputs, moved, request.loss, self.objective)

@@ -10,7 +10,6 @@ from batchloom.batching.names import IDS, LABELS, MASK
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import config_value, is_transformers_model, parameters_of, unwrap
-from batchloom.running.cpu_kernels import quick_kernels
 from batchloom.running.outputs import CACHE_NAMES
 
 # A wrapper that takes `**kwargs` hands them to a model that needs these, whether or not it names them.
@@ -31,7 +30,6 @@ class Forward:
             raise BatchError(f"the model must be callable, but it is a {type(model).__name__}. Pass a step= to use it.")
         self._named, has_kwargs = parameters_of(getattr(inner, "forward", inner))
         is_stock = is_transformers_model(inner)
-        self._kernels = quick_kernels(model)
         self._takes_all = has_kwargs and not self._named
         self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
         self._pack_items = PACK_ITEMS if has_kwargs else ()
@@ -75,8 +73,7 @@ class Forward:
         if unreported := [name for name in left_out if name not in self._quiet]:
             self._quiet.update(unreported)
             warn(f"the fields {unreported} were left out, since the model's forward does not name them.")
-        with self._kernels():
-            return model(**{**self._options, **inputs})
+        return model(**{**self._options, **inputs})
 
 
 class StepError(BatchError):

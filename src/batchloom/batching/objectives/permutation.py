@@ -19,7 +19,8 @@ class PermutationLM(Masking):
 
         Collator(tokenizer, objective=PermutationLM(seed=0))
 
-    Every position sees the tokens that are not hidden. A hidden one also sees those before it in a random order.
+    Every position sees the tokens that are not hidden. A hidden one also sees those before it in a random order. At
+    least one token of each row is not hidden.
 
     Args:
         rate: The share of tokens to hide: a span of n tokens lies somewhere in a stretch of n / rate.
@@ -48,10 +49,15 @@ class PermutationLM(Masking):
         hidden, lengths = np.zeros_like(may_hide), tokens.placement.layout.shapes[:, 0].tolist()
         hidden[tokens.placement.mask()] = np.concatenate(list(map(self._spans, lengths, keys.tolist())))
         hidden &= may_hide
+        order = tokens.draws(keys) | np.uint32(1)
+        # With nothing to see, a position's attention spreads over all the others, padding included. So where a whole
+        # row is chosen, the token that comes first in the order stays in sight.
+        if len(blind := np.flatnonzero(hidden.any(axis=1) & (hidden == tokens.real).all(axis=1))):
+            hidden[blind, np.where(hidden[blind], order[blind].astype(np.int64), 2**32).argmin(axis=1)] = False
         self.hide(batch, tokens, np.flatnonzero(hidden), self.mask_id or 0)
 
         # A hidden token's turn in the order is positive; all other tokens have their turn before any of them.
-        turn = np.where(hidden, tokens.draws(keys) | np.uint32(1), np.uint32(0))
+        turn = np.where(hidden, order, np.uint32(0))
         unseen = (turn[:, :, None] <= turn[:, None, :]) & (turn[:, None, :] > 0)
         rows, width = len(tokens.real), tokens.width
         square = {"layout": Layout(tokens.placement.layout.shapes.repeat(2, axis=1)), "widths": (width, width)}

@@ -1,0 +1,143 @@
+"""The tests can fail: a copy of the library is broken on purpose, one place at a time, and a named test must notice."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import batchloom as bl
+from tests.promise.mutant import first_failure
+
+# What goes wrong: the file, its code, what replaces that, and the test that notices.
+MUTATIONS = {
+    "order: a batch's rows get each other's ids": (
+        "running/runner.py",
+        "np.array(batch.row_ids, np.int64)",
+        "np.array(sorted(batch.row_ids), np.int64)",
+        "running/test_outputs.py::test_e4_results_are_in_input_order",
+    ),
+    "order: a rank predicts in the order of its batches": (
+        "running/predict.py",
+        "sorted(self._places)",
+        "list(self._places)",
+        "distributed/test_evaluate.py::test_each_rank_predicts_in_input_order_though_its_batches_go_by_length",
+    ),
+    "weights: every row weighs the same": (
+        "running/row_loss.py",
+        "counts.numel() // rows).sum(1).double()",
+        "counts.numel() // rows).any(1).double()",
+        "running/test_loss_and_metrics.py::test_e3_tokens_weigh_equally_and_an_ignored_row_weighs_nothing",
+    ),
+    "weights: a sliding window scores its overlap again": (
+        "running/windows.py",
+        "range(done - 1, stop - 1)",
+        "range(start, stop - 1)",
+        "running/test_language_models.py::test_a_long_row_is_scored_by_a_sliding_window_each_token_once",
+    ),
+    "weights: a filler is learnt from": (
+        "loading/fetching.py",
+        "torch.full_like(labels, IGNORE)",
+        "labels",
+        "distributed/test_training.py::test_equal_steps_each_row_once_and_fillers_only_where_splitting_cannot_do",
+    ),
+    "trimming: outputs keep their padding": (
+        "running/axes.py",
+        "layout.shapes[:, place] = frame.lengths(axis)",
+        "pass",
+        "running/test_outputs.py::test_e1_e2_hidden_states_and_attentions_have_each_rows_own_length",
+    ),
+    "trimming: a generated row loses its end token": (
+        "running/generate.py",
+        "is_end.cumsum(1) - is_end.long() == 0",
+        "is_end.cumsum(1) == 0",
+        "running/test_generate.py::test_each_row_generates_what_it_would_alone",
+    ),
+    "trimming: padding holds the next row's tokens": (
+        "core/ragged.py",
+        "np.multiply(padded, real, out=padded)",
+        "padded",
+        "batching/test_properties.py::test_a_loaders_batches_from_a_plain_table_are_the_collators",
+    ),
+    "masks: a seeded mask moves with the padding": (
+        "batching/objectives/masking.py",
+        "if placement.left:",
+        "if False:",
+        "batching/test_objectives.py::test_c14_a_seeded_mask_belongs_to_the_row",
+    ),
+    "resume: a loader repeats a batch": (
+        "loading/loader.py",
+        "self._batches_done += 1",
+        "self._batches_done += self._batches_done != 1",
+        "loading/test_loader.py::test_resume_gives_exactly_the_rest",
+    ),
+    "resume: rows past the last finished one count as finished": (
+        "running/run.py",
+        "row >= len(done) or not done[row]",
+        "row < len(done) and not done[row]",
+        "results/test_store.py::test_an_interrupted_run_resumes_to_the_unbroken_result",
+    ),
+    "resume: the same, on ranks": (
+        "running/sharing.py",
+        " & (ids < len(done))",
+        "",
+        "distributed/test_evaluate.py::test_a_folder_resumes_on_another_number_of_ranks_and_no_outputs_travel",
+    ),
+    "resume: a stream may replay other rows": (
+        "running/stream_check.py",
+        "BLOCK_ROWS, digest) != digest:",
+        "BLOCK_ROWS, digest) is None:",
+        "results/test_store.py::test_a_stream_that_replays_differently_is_refused",
+    ),
+    "ranks: a rank's own counts are added twice": (
+        "running/metrics.py",
+        "everyones[:rank] + everyones[rank + 1 :]",
+        "everyones",
+        "distributed/test_evaluate.py::test_d1_every_row_counts_once_and_comes_in_order",
+    ),
+    "ranks: parts are numbered wrongly in later windows": (
+        "running/sharing.py",
+        "start += total",
+        "start += len(ids)",
+        "distributed/test_evaluate.py::test_any_number_of_ranks_equals_the_one_row_reference",
+    ),
+    "ranks: batches left over from a window are dropped": (
+        "loading/shards.py",
+        "[*left_over, *window]",
+        "window",
+        "distributed/test_training.py::test_equal_steps_each_row_once_and_fillers_only_where_splitting_cannot_do",
+    ),
+    "packing: the cache lets rows see each other": (
+        "batching/packing.py",
+        'items["use_cache"] = False',
+        'items["use_cache"] = True',
+        "batching/test_packing.py::test_c13_packed_rows_stay_apart",
+    ),
+    "packing: a row's first token is scored from the row before": (
+        "batching/objectives/causal.py",
+        'scored &= batch["position_ids"].numpy() != 0',
+        "pass",
+        "running/test_language_models.py::test_scores_equal_the_one_row_reference",
+    ),
+    "packing: a rounded pack passes the budget": (
+        "loading/plan.py",
+        "self.max_tokens // multiple * multiple",
+        "self.max_tokens",
+        "batching/test_packing.py::test_a_loader_packs_each_row_once_within_the_budget",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_a_broken_library_fails_a_test(mutation, tmp_path):
+    file, code, broken, test = MUTATIONS[mutation]
+    copy = shutil.copytree(Path(bl.__file__).parent, tmp_path / "batchloom", ignore=shutil.ignore_patterns("*.pyc"))
+    source = (copy / file).read_text(encoding="utf-8")
+    assert source.count(code) == 1, f"{file} has changed; make the mutation fit it again"
+    (copy / file).write_text(source.replace(code, broken), encoding="utf-8")
+
+    name, _, case = test.partition("::")
+    failure = first_failure(tmp_path, f"{Path(__file__).parents[1] / name}::{case}")
+    print(failure)
+    assert failure is not None, "the test does not notice"
+    assert not any(slip in failure for slip in ("NameError", "SyntaxError", "ImportError", "hangs")), "a slip, not this"
