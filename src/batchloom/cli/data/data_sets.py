@@ -69,7 +69,7 @@ def from_hub(name: str, dialect: Dialect) -> Part:
         datasets = importlib.import_module("datasets")
     except ImportError:
         raise BatchError(
-            f"{name} is not there. If it is a hub data set, first run: pip install 'batchloom[datasets]'"
+            f"{name} is not there. If it is a hub data set, first run: pip install datasets"
         ) from None
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
