@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import batchloom as bl
-from batchloom.batching.plain import NotPlainError, assemble_plain, read_plain
+from batchloom.batching.plain import PlainRows
+from batchloom.batching.plain_values import NotPlainError, read_plain
 from batchloom.batching.prepared import PreparedTable
 from batchloom.core.tree import walk
 from tests.support import a_class, a_target, plain, random_nested_rows, tags, token_rows
@@ -139,7 +140,7 @@ def test_the_short_way_gives_the_general_ways_batch():
         _, rows, collator = nearly_plain(seed)
         for given in (rows, pa.Table.from_pylist(rows).slice(1)):
             with contextlib.suppress(NotPlainError):
-                batch = assemble_plain(read_plain(given, collator.fields), collator)
+                batch = PlainRows(read_plain(given, collator.fields), collator).batch()
                 assert_same_batch(batch, collator.pad_in_general(given), seed)
                 took_it += 1
     assert took_it > len(SEEDS)

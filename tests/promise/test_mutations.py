@@ -88,6 +88,12 @@ MUTATIONS = {
         "BLOCK_ROWS, digest) is None:",
         "results/test_store.py::test_a_stream_that_replays_differently_is_refused",
     ),
+    "resume: a rank's part may grow and renumber the stored rows": (
+        "running/sharing.py",
+        "stream.check_parts(start, counts)",
+        "pass",
+        "distributed/test_evaluate.py::test_a_part_of_which_nothing_is_stored_cannot_change_and_renumber_the_others",
+    ),
     "ranks: a rank's own counts are added twice": (
         "running/metrics.py",
         "everyones[:rank] + everyones[rank + 1 :]",

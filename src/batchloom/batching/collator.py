@@ -16,7 +16,8 @@ from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.packing import Packing, mark_packed
-from batchloom.batching.plain import NotPlainError, assemble_plain, read_plain
+from batchloom.batching.plain import PlainRows
+from batchloom.batching.plain_values import NotPlainError, read_plain
 from batchloom.batching.reading import Rows, check_rows
 from batchloom.batching.sequences import Entry, align, limit_lengths
 from batchloom.core.errors import BatchError, count, require_positive, warn
@@ -132,7 +133,7 @@ class Collator:
         rows = check_rows(rows)
         if self.packing is None:
             try:
-                return assemble_plain(read_plain(rows, self.fields), self)
+                return PlainRows(read_plain(rows, self.fields), self).batch()
             except NotPlainError:
                 pass
         return self.pad_in_general(rows)

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
-from batchloom.batching.plain import Lists, NotPlainError, assemble_plain, read_plain
+from batchloom.batching.plain import PlainRows
+from batchloom.batching.plain_values import Lists, NotPlainError, read_plain
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Ints, offsets_of
 
 
 class PreparedTable:
@@ -25,28 +25,20 @@ class PreparedTable:
         except BatchError:  # The collator will raise it again, for a batch.
             raise NotPlainError from None
         self._collator, self._table = collator, table
-        self._columns = {name: _indexed(column) for name, column in columns.items()}
+        self._rows = PlainRows({name: _without_ones(column) for name, column in columns.items()}, collator)
 
     def collate(self, row_ids: list[int]) -> Batch:
         ids = np.array(row_ids, np.int64)
         try:
-            batch = assemble_plain({name: _take(column, ids) for name, column in self._columns.items()}, self._collator)
+            batch = self._rows.batch(ids)
         except NotPlainError:
             return self._collator(self._table.take(ids))
         return self._collator.apply_objective(batch)
 
 
-def _indexed(column: Any) -> Any:
-    if not isinstance(column, Lists):
-        return column
-    values = column.values
-    # The attention mask of unpadded rows is all ones, so their lengths are all that there is to gather.
+def _without_ones(column: Any) -> Any:
+    """The attention mask of unpadded rows is all ones, so their lengths are all that there is to gather."""
+    values = column.values if isinstance(column, Lists) else None
     if values is not None and values.dtype.kind == "i" and len(values) and values[0] == 1 and (values == 1).all():
         return Lists(column.lengths, None)
-    return Lists(column.lengths, values, offsets_of(column.lengths)[:-1])
-
-
-def _take(column: Any, ids: Ints) -> Any:
-    if isinstance(column, Lists):
-        return Lists(column.lengths[ids], column.values, None if column.starts is None else column.starts[ids])
-    return column.take(ids)
+    return column

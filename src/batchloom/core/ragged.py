@@ -118,17 +118,17 @@ def pad_flat(values: Array, real: Bools, fill: Any, dtype: Any) -> Array:
     return padded
 
 
-def pad_spans(values: Array, starts: Ints, lengths: Ints, real: Bools, fill: Any, dtype: Any, left: bool) -> Array:
+def pad_spans(values: Array, starts: Ints, real: Bools, fill: Any, dtype: Any, left: bool) -> Array:
     """`pad_flat` of rows that lie anywhere in a long column.
 
     A padded row is a window onto the column that starts (or ends) where the row does, with the rest blanked.
     """
     width = real.shape[1]
-    firsts = starts + lengths - width if left else starts
+    firsts = starts + real.sum(1) - width if left else starts
     if (left and firsts.item(firsts.argmin()) < 0) or firsts.item(firsts.argmax()) + width > len(
         values
     ):  # It would pass an end.
-        return pad_flat(values[ranges(starts, lengths)], real, fill, dtype)
+        return pad_flat(values[ranges(starts, real.sum(1))], real, fill, dtype)
     padded: Array = windows_of(values, width)[firsts]
     if not fill and values.dtype.kind == "i":
         return np.multiply(padded, real, out=padded).astype(dtype, copy=False)

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator, caller_reports_truncation
 from batchloom.batching.names import IGNORE, LABELS
-from batchloom.batching.plain import NotPlainError
+from batchloom.batching.plain_values import NotPlainError
 from batchloom.batching.prepared import PreparedTable
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError
