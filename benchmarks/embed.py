@@ -4,7 +4,6 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import batchloom as bl
-from batchloom.running.cpu_kernels import quick_kernels
 from benchmarks.harness import quickest, race, report
 from benchmarks.peers import LIMIT, OURS, real_tokens_alone
 from benchmarks.predict import prompts, sst2
@@ -14,11 +13,9 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 def compare(title, peer, texts):
     model, tokenizer = peer[0].auto_model, peer.tokenizer
-    kernels = quick_kernels(model)  # As in the embed command.
 
     def pooled(model, batch):
-        with kernels():
-            states = model(**batch).last_hidden_state
+        states = model(**batch).last_hidden_state
         return torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
 
     def token_ids():

@@ -129,7 +129,7 @@ def main():
     for name, column in (("user", "userId"), ("item", "movieId"), ("time", "timestamp")):
         parser.add_argument(f"--{name}", default=column, help=f"the column of the {name} (default: {column})")
     parser.add_argument("--windows", type=int, default=5, help="each has as many events")
-    parser.add_argument("--epochs", type=int, default=10, help="on each window")
+    parser.add_argument("--epochs", type=int, default=6, help="on each window")
     parser.add_argument("--events", type=int, help="use only the earliest events")
     parser.add_argument("-k", type=int, default=10)
     options = parser.parse_args()

@@ -12,8 +12,9 @@ from typing import Any, TextIO
 
 import typer
 
-from batchloom.cli.terminal import forget_warnings, note, printable
+from batchloom.cli.terminal import forget_warnings, note
 from batchloom.core.errors import BatchError, BatchWarning
+from batchloom.core.text import visible
 
 # Wrong usage is 2, as typer has it. The last two are what a shell reports for the signals.
 BAD_DATA, BAD_MODEL, CANNOT_WRITE, INTERRUPTED, BROKEN_PIPE = 3, 4, 5, 130, 141
@@ -47,7 +48,7 @@ def plain_errors() -> Iterator[None]:
             codes = {ModelError: BAD_MODEL, OutputError: CANNOT_WRITE}
             raise typer.Exit(codes.get(type(error), BAD_DATA)) from None
         except typer.BadParameter as error:
-            error.message = printable(error.message)
+            error.message = visible(error.message)
             raise
         except KeyboardInterrupt as error:
             with suppress(BrokenPipeError):

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+from batchloom.core.text import visible
+
 _WARNING = "warning: "
 _warnings: list[str] = []
-
-
-def printable(text: object) -> str:
-    """Text in which no character can steer the terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def is_first_rank() -> bool:
@@ -24,7 +19,7 @@ def is_first_rank() -> bool:
 
 
 def note(message: object, *, every_rank: bool = False) -> None:
-    text = printable(message)
+    text = visible(message)
     if text.startswith(_WARNING):
         _warnings.append(text.removeprefix(_WARNING))
     if every_rank or is_first_rank():

@@ -15,7 +15,6 @@ from batchloom.core.model import config_value, unwrap
 from batchloom.hf.feed import Feed
 from batchloom.hf.host import overrides
 from batchloom.hf.weighting import scored_count
-from batchloom.running.cpu_kernels import quick_kernels
 from batchloom.running.outputs import is_cache, is_empty
 
 # Kept beside the model's own outputs, under the names that an `EvalPrediction` has for them.
@@ -38,7 +37,6 @@ class HostStep:
     ) -> None:
         self._trainer, self._feed, self._hidden = trainer, feed, hidden
         self._ignore_keys, self._predicts = ignore_keys, predicts
-        self._kernels = quick_kernels(trainer.model)
         self._is_subclasses = overrides(trainer, "prediction_step")
         self.prediction_names: list[str] = []
 
@@ -50,7 +48,7 @@ class HostStep:
         inputs = {name: value for name, value in given.items() if name not in left_out}
         # As in the stock loop, only the model's forward runs under mixed precision.
         with torch.autocast(trainer.args.device.type, enabled=False):
-            with self._kernels(), trainer.compute_loss_context_manager():
+            with trainer.compute_loss_context_manager():
                 loss, outputs, labels = (self._subclasses if self._is_subclasses else self._stock)(model, inputs)
             returned = {name: value for name, value in outputs.items() if self._predicts or name == "logits"}
             if self._predicts:
