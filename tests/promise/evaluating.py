@@ -17,8 +17,10 @@ from torch.distributed.fsdp import fully_shard
 
 import batchloom as bl
 from tests.promise import draws
-from tests.promise.tasks import TASKS, model_of
+from tests.promise.language_tasks import LANGUAGE_TASKS
+from tests.promise.tasks import choose, classify, embed, model_of, pool, tag
 
+TASKS = [classify, classify, tag, embed, choose, *LANGUAGE_TASKS, pool, pool]
 # Notices of what the draw asked for. Any other, such as that batching changes an output, fails the draw.
 _EXPECTED = re.compile("the fields .* were left out|truncated ")
 

@@ -1,0 +1,111 @@
+"""Language-model tasks. Hidden tokens and samples are random by design, so their references take the randomness from
+batchloom, on a batch of that one row.
+"""
+
+import math
+
+import torch
+
+import batchloom as bl
+from tests.promise.tasks import IGNORE, Task, a_model, by_class, forward, ignoring, random_ids
+from tests.support import VOCAB, a_target, alone
+
+END_TOKENS = list(range(2, VOCAB, 5))
+
+
+def _labels_of_next_tokens(row):
+    labels, scored = row.get("labels", row["input_ids"]), row.get("completion_mask", [1] * len(row["input_ids"]))
+    return [label if counts else IGNORE for label, counts in zip(labels[1:], scored[1:], strict=True)]
+
+
+def _causal_fields(rng):
+    return rng.choice(
+        [
+            lambda rng, length: {},
+            lambda rng, length: {"labels": ignoring(rng, random_ids(rng, length))},
+            lambda rng, length: {"completion_mask": [int(rng.random() < 0.6) for _ in range(length)]},
+        ]
+    )
+
+
+def causal(rng):
+    model, inner = a_model(rng, ["gpt2", "gpt2", "llama", "llama", "mixtral"], "ForCausalLM")
+
+    def reference(model, row, _):
+        found = forward(model, row)
+        return found | by_class(found["logits"][:-1], _labels_of_next_tokens(row))
+
+    outputs, collator = ["log_prob", "token_log_probs", "logits", *inner], {"objective": bl.CausalLM()}
+    return Task(model, _causal_fields(rng), reference, outputs, collator, classes=VOCAB, packs=True)
+
+
+def slide(rng):
+    context = rng.randint(4, 12)
+    stride = rng.randint(max(context // 3, 1), context - 1)
+
+    def reference(model, row, _):
+        ids = row["input_ids"]
+        starts = [max(math.ceil((token + 1 - context) / stride), 0) * stride for token in range(1, len(ids))]
+        seen = {start: alone(model, {"input_ids": ids[start : start + context]}).logits[0] for start in set(starts)}
+        logits = [seen[start][before - start] for before, start in enumerate(starts)]
+        return by_class(torch.stack(logits) if logits else torch.zeros(0, VOCAB), _labels_of_next_tokens(row))
+
+    model, window = (rng.choice(["gpt2", "llama"]), "ForCausalLM"), {"context": context, "stride": stride}
+    outputs, collator = ["log_prob", "token_log_probs"], {"objective": bl.CausalLM()}
+    return Task(model, _causal_fields(rng), reference, outputs, collator, window, most_rows=6, packs=True)
+
+
+def unmask(rng):
+    family, vocabulary = rng.choice(["bert", "roberta", "distilbert", "xlnet"]), {"mask_id": 3, "special_ids": [5, 6]}
+    if family == "xlnet":
+        model, objective = (family, "ForCausalLM"), bl.PermutationLM(0.4, seed=rng.randrange(9), **vocabulary)
+    else:
+        model, objective = (
+            (family, "ForMaskedLM"),
+            bl.MaskedLM(0.4, seed=rng.randrange(9), vocab_size=VOCAB, **vocabulary),
+        )
+
+    def reference(model, row, _):
+        hidden = {name: value[0].tolist() for name, value in bl.collate([row], objective=objective).items()}
+        logits = alone(model, {name: value for name, value in hidden.items() if name != "labels"}).logits[0]
+        return {"logits": logits} | by_class(logits, hidden["labels"])
+
+    outputs = ["log_prob", "token_log_probs", "logits"]
+    return Task(model, lambda rng, _: {}, reference, outputs, {"objective": objective}, classes=VOCAB)
+
+
+def translate(rng):
+    def fields(rng, length):
+        return {"labels": ignoring(rng, random_ids(rng, rng.choice([length, rng.randint(1, 9)])))}
+
+    def reference(model, row, _):
+        found = forward(model, row, without=())
+        return found | by_class(found["logits"], row["labels"])
+
+    model = (rng.choice(["t5", "bart"]), "ForSeq2SeqLM", "eager")
+    outputs = ["token_log_probs", "logits", "encoder_last_hidden_state", "cross_attentions", "decoder_hidden_states"]
+    return Task(model, fields, reference, outputs, {"objective": bl.Seq2Seq()}, classes=VOCAB, most_rows=10)
+
+
+def generate(rng):
+    family = rng.choice(["gpt2", "llama", "t5", "bart"])
+    decoding = rng.choice([{}, {}, {"num_beams": 2}, {"repetition_penalty": 2.0}, {"do_sample": True, "top_k": 8}])
+    options = {"max_new_tokens": rng.randint(1, 4), "eos_token_id": END_TOKENS, **decoding}
+
+    def reference(model, row, row_id):
+        if "do_sample" in options:
+            batch = bl.collate([row])
+            batch.row_ids = [row_id]
+            return {"sequences": bl.Generate(**options)(model, batch)["sequences"][0]}
+        ids = torch.tensor([row["input_ids"]])
+        made = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0]
+        return {"sequences": made[1 if model.config.is_encoder_decoder else ids.shape[1] :]}
+
+    is_seq2seq = family in ("t5", "bart")
+    model, step = (family, "ForSeq2SeqLM" if is_seq2seq else "ForCausalLM"), {"step": bl.Generate(**options)}
+    fields = (lambda rng, length: {"labels": a_target(rng, length)}) if is_seq2seq else (lambda rng, _: {})
+    collator = {"objective": bl.Seq2Seq()} if is_seq2seq else {}
+    return Task(model, fields, reference, ["sequences"], collator, step, most_rows=5)
+
+
+LANGUAGE_TASKS = [causal, causal, slide, unmask, translate, generate]
