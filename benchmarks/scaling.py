@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import random
 import tempfile
 import time
@@ -44,7 +45,7 @@ def calls(number, folder):
     options = {"keep": ["logits", "input_ids"], "max_tokens": 4096, "progress": False}
     masking = bl.Collator(objective=bl.MaskedLM(mask_id=1, vocab_size=99))
     batch, results = bl.collate(rows), bl.evaluate(model, rows, out=folder / "kept", **options)
-    words, metrics = sorted(rng.choices(range(number * 5), k=number * 10)), {"f1": torchmetrics.F1Score("binary")}
+    words, metrics = [token // 2 for token in range(number * 10)], {"f1": torchmetrics.F1Score("binary")}
     quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
     return {
         "collate": lambda: bl.collate(rows),
@@ -86,6 +87,7 @@ def cost(call):
 
 
 def main():
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     print(f"\n{10 * ROWS:,} rows over {ROWS:,}")
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         few, many = calls(ROWS, Path(first)), calls(10 * ROWS, Path(second))

@@ -251,3 +251,18 @@ def test_under_ddp_every_row_counts_once(tmp_path, count):
         model.load_state_dict(state)
         assert_close(predicted, logits_alone(ROWS[:count]))
         assert loss == pytest.approx(loss_alone(model, ROWS[:count]), rel=1e-6)
+
+
+def test_the_stock_masking_collator_gives_the_same_validation_masks_every_time():
+    data = DataModule(
+        val=token_rows(range(4, 20)), collator=tf.DataCollatorForLanguageModeling(TOKENIZER), batch_size=4
+    )
+    module = Module("ForMaskedLM")
+    first, second = (trainer(Evaluation()).validate(module, data, verbose=False)[0]["val_loss"] for _ in range(2))
+    assert first == second
+
+
+def test_a_decoders_classifier_gets_its_own_pad_id():
+    module, data = Module(family="gpt2"), DataModule(val=ROWS, collator=bl.Collator(pad_id=3), batch_size=4)
+    (logged,) = trainer(Evaluation()).validate(module, data, verbose=False)
+    assert logged["val_loss"] == pytest.approx(loss_alone(module.model, ROWS), rel=1e-6)

@@ -8,7 +8,7 @@ from torch.nn import functional
 import batchloom as bl
 from batchloom.hf import Trainer, TrainerMixin
 from tests.hosts.trainers import arguments, loss_alone, skip_unless_packs
-from tests.support import a_class, alone, assert_close, random_lengths, tags, tiny, token_rows, word_tokenizer
+from tests.support import a_class, a_target, alone, assert_close, random_lengths, tags, tiny, token_rows, word_tokenizer
 
 TOKENIZER = word_tokenizer()
 LENGTHS = random_lengths(23)
@@ -304,3 +304,73 @@ def test_columns_named_as_the_parts_of_a_prediction_are_only_carried():
     seen = []
     Trainer(classifier(), arguments(), bl.Collator(), compute_metrics=lambda p: seen.append(p) or {}).evaluate(rows)
     assert (seen[0].inputs, seen[0].losses, seen[0].results[0]["inputs"]) == (None, None, "a text")
+
+
+PADDING = tf.DataCollatorWithPadding(TOKENIZER)
+
+
+class SwapsCollator:
+    def get_eval_dataloader(self, eval_dataset=None):
+        own, self.data_collator = self.data_collator, lambda rows: PADDING([{**row, "input_ids": [7]} for row in rows])
+        loader, self.data_collator = super().get_eval_dataloader(eval_dataset), own
+        return loader
+
+
+class PreparesInputs:
+    def _prepare_inputs(self, inputs):
+        return {**inputs, "token_type_ids": torch.ones_like(inputs["input_ids"])}
+
+
+class ReadsText:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        factor = len(inputs.pop("title")[0].split())
+        outputs = model(**inputs)
+        return outputs.loss * factor, outputs
+
+
+class Samples:
+    def _get_eval_sampler(self, eval_dataset):
+        return [0, 1, 2]
+
+
+@pytest.mark.filterwarnings("ignore:.*(one at a time|stock loop)")
+@pytest.mark.parametrize("change", [SwapsCollator, PreparesInputs, ReadsText, Samples])
+def test_a_subclasses_changes_give_what_they_give_in_the_stock_trainer_one_row_at_a_time(change):
+    def collate(rows):
+        titles = {"title": [row["title"] for row in rows]} if change is ReadsText else {}
+        return {**PADDING([{"input_ids": row["input_ids"], "label": int(row["labels"])} for row in rows]), **titles}
+
+    rows = [
+        {"input_ids": row["input_ids"], "labels": str(row["label"]), "title": "a b"}
+        for row in token_rows(LENGTHS, label=a_class)
+    ]
+    if change is SwapsCollator:
+        rows = token_rows(LENGTHS, label=a_class)
+    stock, ours = (
+        type("Changed", (change, kind), {})(
+            classifier(), options, collate, compute_metrics=lambda _: {"ran": 1}
+        ).evaluate(rows)
+        for kind, size in ((tf.Trainer, 1), (Trainer, 1 if change is Samples else 6))
+        for options in [arguments(remove_unused_columns=False, per_device_eval_batch_size=size)]
+    )
+    assert ours["eval_loss"] == pytest.approx(stock["eval_loss"], rel=1e-5)
+    assert ours["eval_ran"] == 1
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, [4] * 5])
+def test_tokens_that_a_collator_adds_reach_the_model(lengths):
+    def ended(row):
+        return {name: [*values, 1 if name == "attention_mask" else 2] for name, values in row.items()}
+
+    model, rows = tiny("llama", "ForCausalLM"), token_rows(lengths, attention_mask=lambda _, n: [1] * n)
+    rows, stock = [{**row, "labels": row["input_ids"]} for row in rows], tf.DataCollatorForSeq2Seq(TOKENIZER)
+    output = Trainer(model, arguments(), lambda rows: stock(list(map(ended, rows)))).predict(rows)
+    assert output.metrics["test_loss"] == pytest.approx(loss_alone(model, list(map(ended, rows)), 1), rel=1e-6)
+    assert_close(output.results[2]["logits"], alone(model, ended(rows[2])).logits[0])
+
+
+def test_a_decoders_inputs_made_from_labels_padded_on_the_left():
+    model, rows = tiny("t5", "ForSeq2SeqLM"), token_rows(LENGTHS, labels=a_target)
+    collator = tf.DataCollatorForSeq2Seq(word_tokenizer(padding_side="left"), model)
+    found = Trainer(model, arguments(), collator).evaluate(rows)["eval_loss"]
+    assert found == pytest.approx(loss_alone(model, rows), rel=1e-6)

@@ -122,3 +122,23 @@ def test_whisper_with_a_collator_of_the_users_own(public_data):
     assert texts[0] == texts[1]
     assert all(texts[1])
     assert ours.metrics["test_loss"] == pytest.approx(stock.metrics["test_loss"], rel=1e-4)
+
+
+def test_a_subclass_that_calls_the_loop_itself_keeps_its_options():
+    class Direct(Seq2SeqTrainer):
+        def predict(self, rows, **options):
+            self._gen_kwargs = options
+            return self.evaluation_loop(self.get_test_dataloader(rows), "Prediction")
+
+    model = ending_model("bart", "ForSeq2SeqLM")
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        predictions = Direct(model, generating(), bl.Collator()).predict(ROWS, max_new_tokens=5).predictions
+    assert_rows(predictions, model, ROWS, max_new_tokens=5)
+
+
+@pytest.mark.parametrize("max_length", [19, 20])
+def test_the_models_own_max_length(max_length):
+    model = tiny("gpt2", "ForCausalLM", eos_token_id=None)
+    model.generation_config.max_length = max_length
+    output = Seq2SeqTrainer(model, generating(), bl.Collator()).predict(token_rows([12]))
+    assert output.predictions[0].tolist() == generated_alone(model, token_rows([12])[0])

@@ -70,6 +70,13 @@ CASES = {
     ),
     "causal": (lambda: tiny("gpt2", "ForCausalLM"), CAUSAL_ROWS, bl.Collator(objective=bl.CausalLM()), 1),
     "stock causal": (lambda: tiny("llama", "ForCausalLM"), CAUSAL_ROWS, tf.DataCollatorForSeq2Seq(TOKENIZER), 1),
+    "other labels": (
+        lambda: tiny("llama", "ForCausalLM"),
+        token_rows(LENGTHS, labels=lambda rng, n: [rng.randrange(5, 60) for _ in range(n)]),
+        tf.DataCollatorForSeq2Seq(TOKENIZER),
+        1,
+    ),
+    "copying": (lambda: tiny("bert", "ForMaskedLM"), CAUSAL_ROWS, bl.Collator(), 0),
     "packed": (lambda: tiny("llama", "ForCausalLM"), CAUSAL_ROWS, bl.Collator(pack=True), 1),
     "seq2seq": (
         lambda: tiny("t5", "ForSeq2SeqLM"),
@@ -88,6 +95,7 @@ def test_a_step_weighs_every_token_equally(case):
     model, options = without_dropout(make()), arguments(gradient_accumulation_steps=64, **ONE_STEP)
     trainer = Trainer(model, options, collator, train_dataset=rows, max_tokens=40)
     assert 4 < len(trainer.get_train_dataloader()) < 64
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(loss_alone(make(), rows, shift), rel=1e-5)
     assert trainer.train().training_loss == pytest.approx(loss_alone(make(), rows, shift), rel=1e-5)
     assert_close(weights(model), after_one_step(without_dropout(make()), rows, shift))
 
@@ -218,13 +226,18 @@ def test_a_plain_module_is_not_given_a_mask_that_it_cannot_take():
     assert_close(torch.from_numpy(output.predictions[5]), model.embed.weight[ROWS[5]["input_ids"]].sum(0))
 
 
-def test_a_budget_is_refused_where_a_subclass_makes_its_own_training_batches():
-    class Repeating(tf.Trainer):
-        def get_train_dataloader(self):
-            return torch.utils.data.DataLoader([ROWS[0]] * 4, 2, collate_fn=self.data_collator)
+def own_loader(self):
+    return torch.utils.data.DataLoader([ROWS[0]] * 4, 2, collate_fn=self.data_collator)
 
-    class Ours(TrainerMixin, Repeating):
-        pass
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        type("Below", (TrainerMixin, type("Own", (tf.Trainer,), {"get_train_dataloader": own_loader})), {}),
+        type("Above", (Trainer,), {"get_train_dataloader": own_loader}),
+        type("Sampling", (Trainer,), {"_get_train_sampler": lambda *_: [0, 0, 0, 0]}),
+    ],
+)
+def test_a_budget_is_refused_where_a_subclass_makes_its_own_training_batches(kind):
     with pytest.raises(bl.BatchError, match="makes its own training batches"):
-        Ours(classifier(), arguments(), bl.Collator(), train_dataset=ROWS, max_tokens=40).train()
+        kind(classifier(), arguments(), bl.Collator(), train_dataset=ROWS, max_tokens=40).train()

@@ -10,10 +10,11 @@ trl = pytest.importorskip("trl")
 ROWS = [{**row, "labels": row["input_ids"]} for row in token_rows([n + 1 for n in random_lengths(15)])]
 
 
-def _fine_tune():
-    class Tuner(TrainerMixin, trl.SFTTrainer):
-        pass
+class Tuner(TrainerMixin, trl.SFTTrainer):
+    pass
 
+
+def _fine_tune():
     model, rows = tiny("llama", "ForCausalLM"), datasets.Dataset.from_list(ROWS)
     options = arguments(kind=trl.SFTConfig, bf16=False, gradient_accumulation_steps=64, **ONE_STEP)
     tokenizer = word_tokenizer(eos_token="[SEP]")
@@ -28,3 +29,12 @@ def test_supervised_fine_tuning(ranks):
     for loss, found in on_two(_fine_tune) if ranks == 2 else [_fine_tune()]:
         assert loss == pytest.approx(loss_alone(tiny("llama", "ForCausalLM"), ROWS, 1), rel=1e-5)
         assert_close(found, after_one_step(tiny("llama", "ForCausalLM"), ROWS, 1))
+
+
+@pytest.mark.filterwarnings("ignore:the collator joins rows")
+def test_its_own_packs_give_the_loss_of_the_rows_alone():
+    rows = datasets.Dataset.from_list(ROWS)
+    options = arguments(kind=trl.SFTConfig, bf16=False, packing=True, max_length=40, per_device_eval_batch_size=4)
+    model, tokenizer = tiny("llama", "ForCausalLM"), word_tokenizer(eos_token="[SEP]")
+    trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_alone(model, ROWS, 1), rel=1e-5)

@@ -64,6 +64,7 @@ class Batch(dict[str, Any]):
 
     @property
     def num_rows(self) -> int:
+        """How many rows the batch holds, also where a pack has them end to end."""
         if self.known_num_rows is not None:
             return self.known_num_rows
         return next((len(leaf) for _, leaf in walk(self) if torch.is_tensor(leaf) and leaf.ndim), 0)

@@ -8,16 +8,16 @@ from typing import Any
 
 from transformers.trainer_utils import EvalLoopOutput
 
+from batchloom.batching.collator import Collator
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import config_value
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.hf.arrays import Arrays
-from batchloom.hf.collators import repeatable, trial_batch
-from batchloom.hf.feed import Feed
+from batchloom.hf.feed import Feed, trial_batch
 from batchloom.hf.generation import HostGenerate
-from batchloom.hf.host import has_own_loss, overrides
+from batchloom.hf.host import has_own_loss, has_own_step
 from batchloom.hf.scoring import Progress, Relay, Scoring
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, HostStep, SmoothedLoss
 from batchloom.results.chunk import Chunk
@@ -31,6 +31,7 @@ from batchloom.running.outputs import is_empty
 from batchloom.running.predict import predict
 from batchloom.running.run import Options, Run, kept_names
 from batchloom.running.sinks import InMemory
+from batchloom.running.validation import repeatable
 
 # With `batch_eval_metrics`, this many of the host's batches are sorted together, and so held at once.
 _BATCHES_A_WINDOW = 4
@@ -45,7 +46,12 @@ class Evaluation:
     """Set-up looks at the first two rows, and runs them, to learn what the trainer's step returns."""
 
     def __init__(
-        self, trainer: Any, feed: Feed, predicts: bool, ignore_keys: list[str] | None, generation: Mapping[str, Any]
+        self,
+        trainer: Any,
+        feed: Feed,
+        predicts: bool,
+        ignore_keys: list[str] | None,
+        generation: Mapping[str, Any] | None,
     ) -> None:
         self._trainer, self._feed, self._predicts, args = trainer, feed, predicts, trainer.args
         head = feed.peek(2)
@@ -54,7 +60,8 @@ class Evaluation:
         self._carried = feed.carried(head[0]) if predicts else []
         feed.collator = repeatable(feed.collator, trainer.model)
         self._collator = feed.evaluating(head[0], self._carried)
-        one, both = (trial_batch(self._collator, rows) for rows in (head[:1], head))
+        bare = self._collator if isinstance(feed.collator, Collator) else feed.evaluating(head[0], ())
+        one, both = (trial_batch(bare, rows) for rows in (head[:1], head))
         if one is None or both is None or one.num_rows != 1:
             raise NotByRowsError("its collator does not give a mapping with one row for each")
         self._options = Options(
@@ -65,12 +72,13 @@ class Evaluation:
             sharded=False,
         )
         self._generates = predicts and getattr(args, "predict_with_generate", False)
-        self._generation = None if overrides(trainer, "prediction_step") or not self._generates else generation
+        self._generation = generation if self._generates and not has_own_step(trainer) else None
         if both.num_rows != len(head):
             self._one_at_a_time("the collator joins rows")
         elif self._generates and self._generation is None:
-            self._one_at_a_time("the trainer generates in a prediction_step of its own")
-        hidden = {*self._carried, *(name for name in head[0] if not feed.takes(name))}
+            self._one_at_a_time("the subclass generates in its own way")
+        is_ours = isinstance(feed.collator, Collator)
+        hidden = [name for name in head[0] if not feed.takes(name)] if is_ours else {*self._carried} - {*one}
         self._step = HostStep(trainer, feed, hidden, ignore_keys, predicts and self._generation is None)
         self._head, self._has_labels = head, any(name in one for name in trainer.label_names)
 

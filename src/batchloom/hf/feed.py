@@ -17,9 +17,10 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.batching.names import LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective
-from batchloom.core.model import parameters_of, unwrap
+from batchloom.core.model import Borrowed, parameters_of, unwrap
 from batchloom.core.tree import walk
 from batchloom.hf.host import has_own_loss, is_from
+from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import is_instance
 
 _READ_BY_STOCK_COLLATORS = ("special_tokens_mask", "offset_mapping", "chinese_ref")
@@ -32,11 +33,11 @@ class Feed:
     """
 
     def __init__(self, trainer: Any, loader: Any, rows: Any) -> None:
-        self.rows, self.collator = rows, trainer.data_collator
+        self.rows, self.collator = rows, loader.collate_fn
         self._taken: Collection[str] | None = None
         self._removed: Collection[str] = ()
         if isinstance(loader.collate_fn, RemoveColumnsCollator):
-            self._taken = loader.collate_fn.signature_columns
+            self.collator, self._taken = loader.collate_fn.data_collator, loader.collate_fn.signature_columns
         elif trainer.args.remove_unused_columns and is_instance(rows, "datasets", "Dataset"):
             self._removed = set(rows.column_names) - set(loader.dataset.column_names)
             if rows.format["type"] == "custom":  # The transform must get the columns that the host would give it.
@@ -167,3 +168,12 @@ def _is_plain(leaf: Any) -> bool:
     if isinstance(leaf, (torch.Tensor, np.ndarray)):
         return not leaf.ndim
     return leaf is None or isinstance(leaf, (str, int, float, list, tuple, dict, np.generic))
+
+
+def trial_batch(collator: Any, rows: list[Any]) -> Batch | None:
+    """The collator's batch for a dataset's first rows, or `None` if it is not a mapping of tensors."""
+    with Borrowed(None, None, None).active():  # A collator may draw random numbers.
+        batch = CollateWithIds(collator)(Fetched(list(range(len(rows))), rows))
+    if isinstance(batch, Batch):
+        return batch
+    return Batch(batch) if isinstance(batch, Mapping) and any(map(torch.is_tensor, batch.values())) else None

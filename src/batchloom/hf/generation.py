@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS, MASK
@@ -18,7 +19,7 @@ from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
 from batchloom.running.generate import Generate
 
-# What transformers generates where no length is set. Version 4 also has this as every model's `max_length`.
+# What transformers generates where no length is set.
 _DEFAULT_NEW_TOKENS = 20
 
 
@@ -34,7 +35,7 @@ class HostGenerate(Generate):
         config = options.get("generation_config", config)
         if getattr(args, "generation_num_beams", None) is not None:
             options.setdefault("num_beams", args.generation_num_beams)
-        own_length = None if config.max_length == _DEFAULT_NEW_TOKENS else config.max_length
+        own_length = None if config.max_length == GenerationConfig().max_length else config.max_length
         length = options.pop("max_length", None) or getattr(args, "generation_max_length", None) or own_length
         new_tokens = options.pop("max_new_tokens", None) or config.max_new_tokens
         self._is_seq2seq = bool(config_value(trainer.model, "is_encoder_decoder"))

@@ -16,9 +16,14 @@ def is_from(kind: Any, *packages: str) -> bool:
     return str(getattr(kind, "__module__", "")).partition(".")[0] in packages
 
 
+def has_own_step(trainer: Any) -> bool:
+    """Whether a subclass changes what `prediction_step` does to a batch, other than through `compute_loss`."""
+    return any(overrides(trainer, method) for method in ("prediction_step", "_prepare_inputs", "_prepare_input"))
+
+
 def has_own_loss(trainer: Any) -> bool:
     """Whether anything but the model has a say in the loss."""
-    changed = overrides(trainer, "compute_loss") or overrides(trainer, "prediction_step")
+    changed = overrides(trainer, "compute_loss") or has_own_step(trainer)
     return changed or trainer.compute_loss_func is not None or trainer.label_smoother is not None
 
 

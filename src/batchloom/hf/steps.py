@@ -13,8 +13,8 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.core.model import config_value, unwrap
 from batchloom.hf.feed import Feed
-from batchloom.hf.host import overrides
-from batchloom.hf.weighting import scored_count
+from batchloom.hf.host import has_own_step, overrides
+from batchloom.hf.weighting import Counter
 from batchloom.running.outputs import is_cache, is_empty
 
 # Kept beside the model's own outputs, under the names that an `EvalPrediction` has for them.
@@ -37,7 +37,8 @@ class HostStep:
     ) -> None:
         self._trainer, self._feed, self._hidden = trainer, feed, hidden
         self._ignore_keys, self._predicts = ignore_keys, predicts
-        self._is_subclasses = overrides(trainer, "prediction_step")
+        generates = predicts and getattr(trainer.args, "predict_with_generate", False)
+        self._is_subclasses, self._counter = has_own_step(trainer) or generates, Counter(trainer)
         self.prediction_names: list[str] = []
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class HostStep:
         has_labels = bool(names) and all(inputs.get(name) is not None for name in names)
         labels, loss = one_or_tuple([inputs[name] for name in names]) if has_labels else None, None
         if has_labels or (not names and inputs.get("return_loss", trainer.can_return_loss)):
-            count = torch.tensor(max(scored_count(inputs, names), 1), device=trainer.args.device)
+            count = self._counter.num_items(self._counter.scored(inputs))
             loss, outputs = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
             loss, outputs = loss.mean(), outputs if isinstance(outputs, Mapping) else outputs[1:]
         else:
@@ -107,7 +108,7 @@ class SmoothedLoss:
 
     @staticmethod
     def is_used(trainer: Any) -> bool:
-        changed = overrides(trainer, "compute_loss") or overrides(trainer, "prediction_step")
+        changed = overrides(trainer, "compute_loss") or has_own_step(trainer)
         return trainer.label_smoother is not None and trainer.compute_loss_func is None and not changed
 
     def __call__(self, outputs: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:

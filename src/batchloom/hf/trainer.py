@@ -19,7 +19,7 @@ from batchloom.hf.evaluation import Evaluation, NotByRowsError
 from batchloom.hf.feed import Feed, Filtered, is_stream
 from batchloom.hf.host import needs_equal_steps, overrides
 from batchloom.hf.preparation import prepared_for_evaluation
-from batchloom.hf.weighting import shares_of, weighted_step
+from batchloom.hf.weighting import Counter, shares_of, weighted_step
 from batchloom.results.results import Results
 
 _Host: Any = Any if TYPE_CHECKING else object
@@ -59,9 +59,10 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         self.max_tokens = max_tokens
         self.results: Results | None = None
         self._epochs, self._checkpoint = Epochs(), None
-        self._weighs_tokens, self._evaluated = False, False
-        self._shares: dict[int, tuple[int, float]] = {}
-        self._generation: dict[str, Any] = {}
+        self._counter: Counter | None = None
+        self._evaluated = False
+        self._shares: dict[int, tuple[Any, float]] = {}
+        self._generation: dict[str, Any] | None = None
         super().__init__(*args, **kwargs)
         self.add_callback(self._epochs)
 
@@ -74,9 +75,9 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        if overrides(self, "get_train_dataloader", after=TrainerMixin):
-            if self.max_tokens is not None:
-                raise BatchError(f"{type(self).__name__} makes its own training batches. Leave out max_tokens=.")
+        if overrides(self, "get_train_dataloader", after=TrainerMixin) or (
+            self.max_tokens is not None and overrides(self, "_get_train_sampler")
+        ):
             return super().get_train_dataloader()
         loader, collator, own = super().get_train_dataloader(), self.data_collator, None
         streams = is_stream(self.train_dataset)
@@ -95,24 +96,27 @@ class TrainerMixin(_Host):  # type: ignore[misc]
                     swapped(self.args, remove_unused_columns=False),
                 ):
                     loader = super().get_train_dataloader()
-        self._weighs_tokens = self.max_tokens is not None or getattr(collator, "packing", None) is not None
+        weighs_tokens = self.max_tokens is not None or getattr(collator, "packing", None) is not None
+        self._counter = Counter(self) if weighs_tokens else None
         self._epochs.follow(own, collator if isinstance(collator, Collator) else None, streams)
         if self._checkpoint:
             self._epochs.check_resume(self._checkpoint)
         return loader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
+        if self._epochs.loader is None and self.max_tokens is not None:
+            raise BatchError(f"{type(self).__name__} makes its own training batches. Leave out max_tokens=.")
         if self._epochs.loader is not None:  # transformers 4.50 counts an epoch's last batches from its rows.
             num_batches = self.args.gradient_accumulation_steps
         batches, num_items = super().get_batch_samples(epoch_iterator, num_batches, *args, **kwargs)
-        self._shares = shares_of(self, batches) if self._weighs_tokens else {}
+        self._shares = {} if self._counter is None else shares_of(self, self._counter, batches)
         return batches, num_items
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         step = super().training_step
         if (share := self._shares.pop(id(inputs), None)) is None:
             return step(model, inputs, num_items_in_batch)
-        return weighted_step(self, lambda count: step(model, inputs, count), *share)
+        return weighted_step(self, lambda: step(model, inputs, share[0]), share[1])
 
     # Evaluation.
 
@@ -126,7 +130,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
 
     def _marked(self, loader: Any, rows: Any, method: str) -> Any:
         """Only a stock loader is known to give every row of its dataset through the trainer's collator."""
-        if not overrides(self, method, after=TrainerMixin):
+        if not (overrides(self, method, after=TrainerMixin) or overrides(self, "_get_eval_sampler")):
             setattr(loader, _ROWS, rows)
         return loader
 
@@ -143,7 +147,9 @@ class TrainerMixin(_Host):  # type: ignore[misc]
     def _generating(self, call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         own = ("eval_dataset", "test_dataset", "eval_examples", "ignore_keys", "metric_key_prefix")
         options = {name: value for name, value in kwargs.items() if name not in own}
-        with swapped(self, _generation=self._generation | options):  # A dict of datasets calls again without them.
+        with swapped(
+            self, _generation=(self._generation or {}) | options
+        ):  # A dict of datasets calls again without them.
             return call(*args, **kwargs)
 
     def evaluation_loop(

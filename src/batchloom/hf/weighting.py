@@ -12,36 +12,60 @@ from typing import Any
 import torch
 
 from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.objectives.base import Objective
 from batchloom.core.hosts import swapped
+from batchloom.core.model import is_transformers_model, unwrap
+from batchloom.hf.host import has_own_loss
 
 
-def scored_count(batch: Mapping[str, Any], label_names: Sequence[str]) -> int:
-    """How many terms the mean in a batch's loss has."""
-    names = ("shift_labels", LABELS, *label_names)
-    labels, ids = next((batch[name] for name in names if torch.is_tensor(batch.get(name))), None), batch.get(IDS)
-    if labels is None:
-        return next((len(value) for value in batch.values() if torch.is_tensor(value) and value.ndim), 1)
-    scored = labels != IGNORE
-    is_like_ids = torch.is_tensor(ids) and labels.ndim == 2 and labels.shape == ids.shape
-    # Labels that copy the inputs are a causal model's, which has nothing to predict the first of them from.
-    return int((scored[:, 1:] if is_like_ids and (labels == ids)[scored].all() else scored).sum())
+class Counter:
+    """Counts the terms of the mean in a batch's loss."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._names, self._device = ("shift_labels", LABELS, *trainer.label_names), trainer.args.device
+        self._shifts, self._is_asked = _shifts_labels(trainer), has_own_loss(trainer)
+
+    def scored(self, batch: Mapping[str, Any]) -> int:
+        name = next((name for name in self._names if torch.is_tensor(batch.get(name))), None)
+        if name is None:
+            return next((len(value) for value in batch.values() if torch.is_tensor(value) and value.ndim), 1)
+        labels, ids, shifts = batch[name], batch.get(IDS), self._shifts
+        scored = labels != IGNORE
+        if shifts is None:  # Of a plain module, only the labels can tell: a causal model's copy its inputs.
+            shifts = torch.is_tensor(ids) and labels.shape == ids.shape and bool((labels == ids)[scored].all())
+        return int((scored[:, 1:] if shifts and name == LABELS and labels.ndim == 2 else scored).sum())
+
+    def num_items(self, count: int) -> torch.Tensor | None:
+        """The user's own loss may need `num_items_in_batch`. Without it, a model takes the mean by itself."""
+        return torch.tensor(max(count, 1), device=self._device) if self._is_asked else None
 
 
-def shares_of(trainer: Any, batches: Sequence[Any]) -> dict[int, tuple[int, float]]:
-    """By each batch's `id`: its count, and the factor for its mean loss given that ranks' gradients are averaged."""
-    counts = [scored_count(batch, trainer.label_names) for batch in batches]
+def _shifts_labels(trainer: Any) -> bool | None:
+    """Whether the loss leaves out each row's first label, having nothing to predict it from; `None` if unknown."""
+    if isinstance(objective := getattr(trainer.data_collator, "objective", None), Objective):
+        return bool(objective.shift)
+    model = next(filter(is_transformers_model, trainer.model.modules()), None)
+    if model is None or (model is not unwrap(trainer.model) and not model.can_generate()):
+        return None
+    is_permuted = model.config.model_type in ("xlnet", "xlm")
+    return model.can_generate() and not (getattr(model.config, "is_encoder_decoder", False) or is_permuted)
+
+
+def shares_of(trainer: Any, counter: Counter, batches: Sequence[Any]) -> dict[int, tuple[torch.Tensor | None, float]]:
+    """By each batch's `id`: its `num_items`, and the factor for its mean loss given that the ranks are averaged."""
+    counts = list(map(counter.scored, batches))
     weights = [count * getattr(batch, "weight", 1) for batch, count in zip(batches, counts, strict=True)]
     total, ranks = int(sum(weights)), trainer.args.world_size
     if ranks > 1 and batches:
         total = int(trainer.accelerator.reduce(torch.tensor(total, device=trainer.args.device), "sum"))
     return {
-        id(batch): (count, weight * ranks / max(total, 1))
+        id(batch): (counter.num_items(count), weight * ranks / max(total, 1))
         for batch, count, weight in zip(batches, counts, weights, strict=True)
     }
 
 
-def weighted_step(trainer: Any, step: Callable[[torch.Tensor], Any], count: int, factor: float) -> Any:
-    """Run the host's `step(num_items_in_batch)` with its own scaling turned off, and the loss times `factor`."""
+def weighted_step(trainer: Any, step: Callable[[], Any], factor: float) -> Any:
+    """Run the host's step with its own scaling turned off, and the loss times `factor`."""
     compute_loss = trainer.compute_loss
 
     def scaled(*args: Any, **kwargs: Any) -> Any:
@@ -54,4 +78,4 @@ def weighted_step(trainer: Any, step: Callable[[torch.Tensor], Any], count: int,
         swapped(trainer, compute_loss=scaled, current_gradient_accumulation_steps=1),
         swapped(trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
     ):
-        return step(torch.tensor(max(count, 1), device=trainer.args.device))
+        return step()

@@ -14,7 +14,8 @@ from batchloom.core.errors import BatchError, require_positive
 from batchloom.lightning.batches import Batches, Sealed, TrainingBatches
 from batchloom.lightning.text import Files, token_table
 from batchloom.loading.loader import loader
-from batchloom.running.work import Adopting, with_fixed_masks
+from batchloom.running.adoption import Adopting
+from batchloom.running.validation import repeatable
 
 
 class DataModule(LightningDataModule):
@@ -33,7 +34,7 @@ class DataModule(LightningDataModule):
         batch_size: The most rows in a batch. Give this, `max_tokens`, or both.
         shuffle: Whether to shuffle `train`.
         seed: The seed of its order.
-        **options: For `loader`, such as `num_workers` or `lengths`.
+        **options: For `loader`, in every stage, such as `num_workers`.
     """
 
     def __init__(
@@ -95,9 +96,9 @@ class DataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         rows, collator = self._rows("train"), self.collator
-        if isinstance(collator, Collator) and collator.packing is not None and self.trainer is not None:
+        if isinstance(collator, Collator) and collator.packing is not None:
             collator = copy.copy(collator)
-            collator.meet(_inner_model(self.trainer.lightning_module))
+            collator.meet(_inner_model(self.trainer))
         return TrainingBatches(self._loader(rows, collator, shuffle=self.shuffle, seed=self.seed), self.trainer)
 
     def val_dataloader(self) -> Any:
@@ -125,7 +126,8 @@ class DataModule(LightningDataModule):
 
     def _evaluation_loaders(self, stage: str, sort: bool) -> Any:
         rows = self._rows(stage)
-        collator = with_fixed_masks(self.collator) if isinstance(self.collator, Collator) else Adopting(self.collator)
+        collator = repeatable(self.collator, _inner_model(self.trainer))
+        collator = collator if isinstance(collator, Collator) else Adopting(collator)
 
         def batches(data: Any) -> Batches:
             return Batches(self._loader(data, collator, sort=sort), self.trainer)
@@ -138,7 +140,8 @@ class DataModule(LightningDataModule):
         return loader(rows, collator, **{"shard": shard, **sizes, **self._options, **options})
 
 
-def _inner_model(module: Any) -> Any:
-    """The transformers model in a Lightning module, if it holds one and no more."""
-    models = [child for child in module.children() if hasattr(child, "config")]
+def _inner_model(trainer: Any) -> Any:
+    """The transformers model in the trainer's module, if it holds one and no more."""
+    children = () if trainer is None else trainer.lightning_module.children()
+    models = [child for child in children if hasattr(child, "config")]
     return models[0] if len(models) == 1 else None

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
-from batchloom.batching.batch import Batch, Meta
+from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
-from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK, PER_TOKEN
+from batchloom.batching.names import LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective
-from batchloom.batching.objectives.masking import Masking
-from batchloom.batching.placement import Placement
-from batchloom.batching.reading import as_objects, check_rows, raw_columns, read_column
+from batchloom.batching.reading import as_objects
 from batchloom.core.errors import BatchError
 from batchloom.core.model import config_value, unwrap
-from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, is_under, name_of
 from batchloom.loading.fetching import CollateWithIds
 from batchloom.results.chunk import Cells, take_cells
+from batchloom.running.adoption import adopt, as_given, columns_of
 
 
 @dataclass
@@ -69,20 +64,17 @@ def for_evaluation(collator: Any, model: Any) -> Any:
     collator.meet(model)
     if isinstance(collator.objective, Objective):
         collator.objective = collator.objective.for_evaluation()
-    # A decoder's classifier looks for its config's pad id to find the last token.
-    if type(unwrap(model)).__name__.endswith("ForSequenceClassification"):
-        pad_id = config_value(model, "pad_token_id")
-        collator.pad_id = pad_id if isinstance(pad_id, int) and pad_id >= 0 else collator.pad_id
+    collator.pad_id = pad_id_for(model, collator.pad_id)
     return collator
 
 
-def with_fixed_masks(collator: Collator) -> Collator:
-    """A copy for validation during training: its masks are those of epoch 0, whichever epoch the original is at."""
-    collator = copy.copy(collator)
-    if isinstance(collator.objective, Masking):
-        collator.objective = copy.deepcopy(collator.objective).for_evaluation()
-        collator.set_epoch(0)
-    return collator
+def pad_id_for(model: Any, otherwise: int) -> int:
+    """A decoder's classifier looks for its config's pad id to find the last token."""
+    pad_id, classifies = (
+        config_value(model, "pad_token_id"),
+        type(unwrap(model)).__name__.endswith("ForSequenceClassification"),
+    )
+    return pad_id if classifies and isinstance(pad_id, int) and pad_id >= 0 else otherwise
 
 
 class MakeWork(CollateWithIds):
@@ -97,9 +89,9 @@ class MakeWork(CollateWithIds):
         is_ours = isinstance(self.collator, Collator)
         # Before collating, since some other collators edit the rows.
         needs_rows = self.carry or not is_ours
-        columns = _columns_of(fetched.rows, self.fields) if needs_rows else {}
+        columns = columns_of(fetched.rows, self.fields) if needs_rows else {}
         made = super().__call__(fetched)
-        batch = made if isinstance(made, Batch) and made.known_num_rows else _adopt(made, columns, len(fetched.row_ids))
+        batch = made if isinstance(made, Batch) and made.known_num_rows else adopt(made, columns, len(fetched.row_ids))
         batch.row_ids = fetched.row_ids
         if batch.num_rows != len(fetched.row_ids):
             raise BatchError(
@@ -112,93 +104,5 @@ class MakeWork(CollateWithIds):
             renamed = (LABELS,) if path[0] in LABEL_ALIASES and (LABELS,) not in columns else path
             for known in {path, renamed}:
                 if any(is_under(known, name) for name in self.carry):
-                    carried[known] = as_objects(values) if name_of(path) in batch.meta else _original(values)
+                    carried[known] = as_objects(values) if name_of(path) in batch.meta else as_given(values)
         return Work(batch, carried, [name for name, field in self.fields.items() if field.optional])
-
-
-class Adopting:
-    """Another `collate_fn`, whose mappings become batches that know their rows' lengths."""
-
-    def __init__(self, collator: Callable[[Any], Any]) -> None:
-        self.collator = collator
-
-    def __call__(self, rows: list[Any]) -> Any:
-        columns = _columns_of(rows, {})
-        made = self.collator(rows)
-        return _adopt(made, columns, len(rows)) if isinstance(made, Mapping) and not isinstance(made, Batch) else made
-
-
-def _columns_of(rows: Any, fields: Any) -> dict[Path, Any]:
-    try:
-        return dict(raw_columns(check_rows(rows), fields))
-    except BatchError:  # The collator refuses such rows itself, or else it takes rows that are no mappings.
-        return {}
-
-
-def _original(values: Any) -> Cells:
-    try:
-        column = read_column(values, exact=True)
-    except BatchError:
-        column = None
-    if column is None or (column.form == "python" and not column.ragged.values.numel()):
-        return as_objects(values)
-    if column.present is None:
-        return column.ragged
-    places = np.cumsum(column.present) - 1
-    return [column.ragged[place] if has else None for place, has in zip(places, column.present, strict=True)]
-
-
-def _adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
-    """Another collator's batch. Lengths come from its attention mask, and for other fields from the rows."""
-    if not isinstance(made, Mapping):
-        raise BatchError(
-            f"the collator must return a mapping of model inputs, but it returned a {type(made).__name__}."
-        )
-    is_meta = {name for name, value in made.items() if isinstance(value, list) and len(value) == num_rows}
-    batch = Batch({name: value for name, value in made.items() if name not in is_meta})
-    batch.meta = Meta(((name,), made[name]) for name in is_meta)
-    batch.known_num_rows = batch.num_rows
-    if (tokens := _tokens_as_given(batch, columns)) is not None:
-        batch.known_placements[IDS,] = tokens
-    placed = batch.placements()
-    on_left = (MASK,) in placed and placed[(MASK,)][1].left
-    for path, (tensor, placement) in placed.items():
-        is_tokens = (MASK,) in placed and path[-1] in PER_TOKEN
-        if not is_tokens and path in columns:
-            placement = _place_of(tensor, columns[path], placement.pad, on_left) or placement
-        batch.known_placements[path] = placement
-    labels = batch.known_placements.get((LABELS,))
-    for name in DECODER - {str(path[0]) for path in columns}:
-        if labels is not None and labels.fits(batch.get(name)):  # Made from the labels, so as long as they are.
-            batch.known_placements[name,] = labels.but(pad=0)
-    return batch
-
-
-def _tokens_as_given(batch: Batch, columns: dict[Path, Any]) -> Placement | None:
-    """Rows that came with padding of their own keep it, so that their tokens stay as long as their labels."""
-    mask, ids = batch.get(MASK), batch.get(IDS)
-    if (MASK,) not in columns or not (torch.is_tensor(mask) and torch.is_tensor(ids)) or not ids.ndim == mask.ndim == 2:
-        return None
-    found = _place_of(mask, columns[MASK,], 0, on_left=False)
-    if found is not None and len(padding := ids[torch.from_numpy(~found.mask())]):
-        found.pad = padding[0].item()
-    return found
-
-
-def _place_of(tensor: torch.Tensor, values: Any, pad: float, on_left: bool) -> Placement | None:
-    cells = _original(values)
-    if not (isinstance(cells, Ragged) and cells.layout.ndim == tensor.ndim - 1 > 0):
-        return None
-    candidates = (Placement(cells.layout, tuple(tensor.shape[1:]), pad, 0, left) for left in (on_left, not on_left))
-    return next((found for found in candidates if _holds(found, tensor, cells.values)), None)
-
-
-def _holds(placement: Placement, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    """Whether the rows' own values lie in the tensor where this placement says."""
-    if any(need > width for need, width in zip(placement.layout.widths(), placement.widths, strict=True)):
-        return False
-    if not torch.equal(placement.extract(tensor).values, values.to(tensor.dtype)):
-        return False
-    padding = tensor[torch.from_numpy(~placement.mask())]
-    placement.pad = padding[0].item() if len(padding) else placement.pad
-    return True
