@@ -249,3 +249,10 @@ def test_word_tags_go_to_each_words_first_token(subwords, later):
 def test_tags_that_do_not_match_the_words_are_refused(word_tags):
     with pytest.raises(bl.BatchError):
         bl.align_tags([None, 0, 1, None], word_tags)
+
+
+@pytest.mark.parametrize("mask", [1, [[1, 1], [1, 1]]])
+@pytest.mark.parametrize("objective", [bl.CausalLM(), bl.MaskedLM(mask_id=3, vocab_size=9)])
+def test_a_mask_with_other_axes_than_the_tokens_is_not_broadcast(mask, objective):
+    with pytest.raises(bl.BatchError, match="one entry for each token"):
+        bl.collate([{"input_ids": [5, 6], "attention_mask": mask}] * 2, objective=objective)

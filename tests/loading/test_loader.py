@@ -302,3 +302,12 @@ def test_on_a_stream_a_vector_as_long_as_its_rows_tokens_stays_a_vector(options,
 def test_too_few_lengths_for_a_stream_are_refused():
     with pytest.raises(bl.BatchError, match="has 1 entries, but the data has more rows"):
         list(bl.loader(iter(ROWS), max_tokens=50, lengths=[5]))
+
+
+def test_a_batch_of_empty_lists_and_none_is_refused_only_if_the_field_is_numbers():
+    def batches(first):
+        return list(bl.loader([{"x": 1, "tags": tags} for tags in (first, first, [], None)], batch_size=2))
+
+    assert batches(["a"])[1].meta["tags"] == [[], None]
+    with pytest.raises(bl.BatchError, match="numeric in dataset row 0"):
+        batches([7])

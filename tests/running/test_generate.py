@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -169,3 +170,17 @@ def test_a_forced_first_token_goes_by_each_rows_own_length():
     model, rows = generator("gpt2"), token_rows([1, 4, 6])
     expected = [generated_alone(model, row, forced_bos_token_id=10) for row in rows]
     assert sequences(model, rows, bl.Generate(8, forced_bos_token_id=10)) == expected
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_model_that_strips_the_end_token_and_pads_with_it_ends_each_row_alike(batch_size):
+    class Transcriber:
+        config = SimpleNamespace(model_type="whisper", is_encoder_decoder=True, decoder_start_token_id=1)
+        generation_config = SimpleNamespace(pad_token_id=2, eos_token_id=2)
+
+        def generate(self, input_ids, attention_mask, **_):
+            return torch.where(attention_mask == 1, input_ids, 2)
+
+    rows = [{"input_ids": [7] * length} for length in (1, 3, 4)]
+    results = bl.evaluate(Transcriber(), rows, step=bl.Generate(4), keep=["sequences"], batch_size=batch_size)
+    assert [ids.tolist() for ids in results.column("sequences")] == [[7, 2], [7, 7, 7, 2], [7, 7, 7, 7]]

@@ -234,3 +234,17 @@ def test_torchmetrics_perplexity_does_not_take_probabilities_for_logits():
     rows, metrics = [{"x": [0.25, 0.75], "label": 0}] * 3, {"theirs": torchmetrics.text.Perplexity()}
     results = bl.evaluate(None, rows, step=lambda _, batch: {"chances": batch["x"]}, metrics=metrics)
     assert results.metrics["theirs"] == pytest.approx(4)
+
+
+def test_a_field_that_the_collator_made_is_not_reported_as_left_out():
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+        def forward(self, input_ids, attention_mask, labels=None):
+            return self.inner(input_ids, attention_mask, labels=labels)
+
+    model, rows, _ = setting("t5")
+    results = bl.evaluate(Wrapper(), rows, bl.Collator(objective=bl.Seq2Seq(0)), keep=["token_log_probs"])
+    assert_scores(results, [log_probs(*reference("t5", model, row)[1:]) for row in rows])

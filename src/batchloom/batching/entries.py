@@ -12,7 +12,7 @@ import torch
 from batchloom.batching.batch import Meta
 from batchloom.batching.column import Column
 from batchloom.batching.field import Field, field_for
-from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, label_alias
+from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, PER_TOKEN, label_alias
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.sequences import Entry
@@ -75,6 +75,8 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
             return None
         column = _absent_column(len(values), field, path)
     present = column.present
+    if present is not None and isinstance(values, list) and field == Field() and _may_be_text(column, path):
+        return None
     if present is not None and not field.optional:
         raise BatchError(
             "missing or None, but the field is numeric. Fix the row, or allow that with Field(optional=True).",
@@ -89,6 +91,12 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
         fill_value(pad, ragged.values.dtype)
         ragged = fill_absent(ragged, present, vary, pad)
     return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
+
+
+def _may_be_text(column: Column, path: Path) -> bool:
+    """Empty lists beside `None` could be of strings. If other batches show numbers, the loader refuses this one."""
+    is_known = path[-1] in (LABELS, *PER_TOKEN, *DECODER)
+    return column.form == "python" and not column.ragged.values.numel() and not is_known
 
 
 def _refuse_tensor_options(values: Any, field: Field) -> None:

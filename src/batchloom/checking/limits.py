@@ -13,7 +13,7 @@ from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.placement import Placement
 from batchloom.checking.findings import Findings
 from batchloom.core.layout import Array, Ints
-from batchloom.core.model import config_value, context_length, has_vocabulary_head, unwrap, vocabulary_size
+from batchloom.core.model import config_value, context_length, label_count, placeholder_ids, unwrap, vocabulary_size
 from batchloom.core.tree import name_of
 
 # A tokenizer that knows no limit states a huge one.
@@ -42,23 +42,16 @@ class Limits:
         has_decoder = bool(getattr(objective, "has_decoder", False) or config_value(inner, "is_encoder_decoder"))
         vocabulary = vocabulary_size(inner) or (len(tokenizer) if hasattr(tokenizer, "__len__") else None)  # type: ignore[arg-type]
         stated = getattr(tokenizer, "model_max_length", None) if model is None else context_length(inner)
-        classes, labels = config_value(inner, "num_labels"), None
-        if head.endswith("Classification"):
-            labels = classes if isinstance(classes, int) and classes > 1 else None
-        elif has_vocabulary_head(inner):
-            labels = getattr(inner.get_output_embeddings(), "out_features", vocabulary)
-        elif hasattr(objective, "targets"):
+        labels = label_count(inner)
+        if labels is None and hasattr(objective, "targets") and not head.endswith("Classification"):
             labels = vocabulary
-        # Placeholders for images and audio may lie past the vocabulary; the model replaces them first.
-        config = getattr(getattr(inner, "config", None), "__dict__", {})
-        marks = [v for name, v in config.items() if name.endswith(("_token_id", "_token_index")) and type(v) is int]
         per_token = head.endswith(("TokenClassification", "ForMaskedLM", "ForCausalLM", "LMHeadModel")) or None
         return cls(
             vocabulary,
             context or (stated if stated and stated < _NO_LIMIT else None),
             labels,
             config_value(inner, "type_vocab_size") or None,
-            tuple(marks),
+            placeholder_ids(inner),
             has_decoder,
             False if has_decoder or head.endswith("ForCTC") else per_token,
             head.endswith("ForMultipleChoice"),

@@ -7,6 +7,7 @@ import datetime
 import decimal
 import functools
 import json
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,6 +24,8 @@ _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "decimal": (decimal.Decimal, decimal.Decimal),
     "uuid": (uuid.UUID, uuid.UUID),
 }
+# The other dtypes that are no floats are quantised, raw bits or smaller than a byte.
+_WHOLE_BYTES = re.compile(r"bool|u?int(8|16|32|64)")
 
 
 class NotStorableError(BatchError):
@@ -46,6 +49,8 @@ def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise BatchError(f"this version of torch has no dtype {name!r}. Upgrade torch.")
+    if not (dtype.is_floating_point or dtype.is_complex or _WHOLE_BYTES.fullmatch(dtype_name(dtype))):
+        raise BatchError(f"values of dtype {name!r} cannot be stored or sent. Convert them to a plain dtype.")
     return dtype
 
 

@@ -77,6 +77,22 @@ def has_vocabulary_head(model: Any) -> bool:
     return get_head is not None and get_head() is not None
 
 
+def placeholder_ids(model: Any) -> tuple[int, ...]:
+    """Ids that may lie past the vocabulary, as those for images and audio do: the model replaces them first."""
+    config = getattr(getattr(unwrap(model), "config", None), "__dict__", {})
+    return tuple(v for name, v in config.items() if name.endswith(("_token_id", "_token_index")) and type(v) is int)
+
+
+def label_count(model: Any) -> int | None:
+    """How many values an integer label may take, if the model's head says."""
+    inner, classes = unwrap(model), config_value(model, "num_labels")
+    if type(inner).__name__.endswith("Classification"):
+        return classes if isinstance(classes, int) and classes > 1 else None
+    if has_vocabulary_head(inner):
+        return getattr(inner.get_output_embeddings(), "out_features", vocabulary_size(inner))
+    return None
+
+
 class Borrowed:
     """A model on loan: inside `active()` it is in eval mode, on the device and in the dtype that were asked for.
 

@@ -10,7 +10,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.core.errors import BatchError, count
-from batchloom.core.model import config_value, context_length, has_vocabulary_head, unwrap, vocabulary_size
+from batchloom.core.model import config_value, context_length, label_count, placeholder_ids, unwrap, vocabulary_size
 from batchloom.running.forward import StepError
 
 
@@ -100,20 +100,12 @@ def _diagnose(model: Any, row: Batch) -> tuple[str | None, str]:
 
 def refuse_unknown_ids(model: Any, batch: Batch) -> None:
     """Refuse token ids that are not in the model's vocabulary, and labels that are not among its classes."""
-    inner = unwrap(model)
-    ids, size = batch.get(IDS), vocabulary_size(inner)
-    if torch.is_tensor(ids) and size is not None:
-        # Placeholders for images and audio may lie past the vocabulary; the model replaces them first.
-        config = vars(getattr(inner, "config", inner))
-        marks = [v for name, v in config.items() if name.endswith(("_token_id", "_token_index")) and type(v) is int]
+    ids, labels = batch.get(IDS), batch.get(LABELS)
+    if torch.is_tensor(ids) and (size := vocabulary_size(model)) is not None:
+        marks = list(placeholder_ids(model))
         _refuse_outside(ids, size, marks, IDS, "token id", "Tokenise with the model's own tokenizer.")
-    labels, classes = batch.get(LABELS), config_value(inner, "num_labels")
-    if torch.is_tensor(labels) and not labels.is_floating_point():
-        if type(inner).__name__.endswith("Classification") and isinstance(classes, int) and classes > 1:
-            _refuse_outside(labels, classes, [IGNORE], LABELS, "label", f"Use {IGNORE} for no label.")
-        elif size is not None and has_vocabulary_head(inner):
-            size = getattr(inner.get_output_embeddings(), "out_features", size)
-            _refuse_outside(labels, size, [IGNORE], LABELS, "label", f"Use {IGNORE} for no label.")
+    if torch.is_tensor(labels) and not labels.is_floating_point() and (size := label_count(model)) is not None:
+        _refuse_outside(labels, size, [IGNORE], LABELS, "label", f"Use {IGNORE} for no label.")
 
 
 def _refuse_outside(values: torch.Tensor, size: int, allowed: list[int], field: str, noun: str, fix: str) -> None:

@@ -87,6 +87,10 @@ def attended(batch: Batch, tokens: Placement) -> Bools:
     """The positions that are real, and that the row's own attention mask does not hide."""
     if (found := batch.placed(MASK)) is None:
         return tokens.mask()
+    if found[0].shape != tokens.shape:
+        shape = tuple(found[1].layout.shapes[0].tolist())
+        problem = f"shape {shape}, but a language objective needs one entry for each token. Fix the row."
+        raise BatchError(problem, field=MASK, position=0)
     real: Bools = found[0].numpy().astype(np.bool_)
     return real if found[1].pad == 0 else real & tokens.mask()
 
