@@ -142,3 +142,10 @@ def test_the_models_own_max_length(max_length):
     model.generation_config.max_length = max_length
     output = Seq2SeqTrainer(model, generating(), bl.Collator()).predict(token_rows([12]))
     assert output.predictions[0].tolist() == generated_alone(model, token_rows([12])[0])
+
+
+def test_a_decoders_prompt_stays_in_front_of_its_tokens():
+    model, rows = tiny("bart", "ForSeq2SeqLM"), [{**row, "decoder_input_ids": [2, 9, 11]} for row in token_rows([4, 7])]
+    output = Seq2SeqTrainer(model, generating(), bl.Collator()).predict(rows, max_length=8)
+    for found, row in zip(output.predictions, rows, strict=True):
+        assert found.tolist() == generated_alone(model, row, decoder_input_ids=torch.tensor([[2, 9, 11]]), max_length=8)

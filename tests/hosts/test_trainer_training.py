@@ -241,3 +241,9 @@ def own_loader(self):
 def test_a_budget_is_refused_where_a_subclass_makes_its_own_training_batches(kind):
     with pytest.raises(bl.BatchError, match="makes its own training batches"):
         kind(classifier(), arguments(), bl.Collator(), train_dataset=ROWS, max_tokens=40).train()
+
+
+def test_a_budget_counts_the_padding_of_a_stock_collator_with_a_fixed_width():
+    collator = tf.DataCollatorWithPadding(TOKENIZER, padding="max_length", max_length=32)
+    loader = Trainer(classifier(), arguments(), collator, train_dataset=ROWS, max_tokens=64).get_train_dataloader()
+    assert {tuple(batch["input_ids"].shape) for batch in loader} == {(2, 32)}

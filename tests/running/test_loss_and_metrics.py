@@ -312,3 +312,35 @@ def test_an_image_metric_gets_whole_images():
     metric = torchmetrics.image.StructuralSimilarityIndexMeasure(data_range=1.0)
     found = bl.evaluate(None, rows, step=lambda _, batch: batch["x"], metrics={"ssim": metric}, batch_size=2)
     assert found.metrics["ssim"] == pytest.approx(metric(images, wanted).item(), abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_rows_that_run_one_at_a_time_lose_the_padding_up_to_a_multiple(batch_size, side):
+    model = tiny("bert", "ForQuestionAnswering")
+    rows = token_rows([3, 5, 9, 2], start_positions=lambda *_: 0, end_positions=lambda *_: 1)
+    collator = bl.Collator(multiple_of=8, padding_side=side)
+    found = bl.evaluate(model, rows, collator, batch_size=batch_size).metrics["loss"]
+    assert found == pytest.approx(sum(float(alone(model, row).loss) for row in rows) / 4, rel=1e-6)
+
+
+def test_a_classifier_that_reads_the_last_position_gets_no_padding():
+    model, rows = tiny("xlnet", "ForSequenceClassification"), token_rows([3, 5, 9, 2])
+    results = bl.evaluate(model, rows, keep="logits")
+    assert_close(results.padded("logits"), torch.cat([alone(model, row).logits for row in rows]))
+
+
+def test_a_small_loss_over_a_large_vocabulary_is_recognised_in_spite_of_rounding():
+    logits = torch.randn(4, 3, 50000) * 3 - 100
+    labels = logits.argmax(-1)
+    logits.scatter_add_(-1, labels[..., None], torch.full((4, 3, 1), 7.0))
+
+    def step(model, batch):
+        own = logits[batch.row_ids]
+        return {"logits": own, "loss": torch.nn.functional.cross_entropy(own.flatten(0, 1), batch["labels"].flatten())}
+
+    rows = [{"input_ids": [5, 6, 7], "labels": own.tolist()} for own in labels]
+    results = bl.evaluate(None, rows, step=step, batch_size=2, keep="log_prob")
+    expected = torch.nn.functional.cross_entropy(logits.double().flatten(0, 1), labels.flatten())
+    assert results.metrics["loss"] == pytest.approx(float(expected), abs=1e-4)

@@ -17,7 +17,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.hosts import swapped
 from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
-from batchloom.running.generate import Generate
+from batchloom.running.generate import Generate, holds_the_answer
 
 # What transformers generates where no length is set.
 _DEFAULT_NEW_TOKENS = 20
@@ -86,7 +86,12 @@ class HostGenerate(Generate):
     def _prompts(self, model: Any, batch: Batch) -> list[torch.Tensor]:
         if self._is_seq2seq:
             starts = (self.setting(model, "decoder_start_token_id"), self.setting(model, "bos_token_id"))
-            return [torch.tensor([id_ for id_ in starts if id_ is not None][:1], dtype=torch.int64)] * batch.num_rows
+            start = torch.tensor([id_ for id_ in starts if id_ is not None][:1], dtype=torch.int64)
+            given = [] if holds_the_answer(batch) else _by_row(batch, "decoder_input_ids")
+            return [
+                ids if torch.equal(ids[:1], start) else torch.cat([start, ids])
+                for ids in given or [start] * batch.num_rows
+            ]
         ids, masks = _by_row(batch, IDS), _by_row(batch, MASK)
         return [own[mask != 0] for own, mask in zip(ids, masks, strict=True)] if masks else ids
 

@@ -38,6 +38,8 @@ class Ruler:
         self.multiple: int = (
             getattr(collator, "multiple_of", None) or getattr(collator, "pad_to_multiple_of", None) or 1
         )
+        if getattr(collator, "padding", None) == "max_length":  # A stock collator that pads every row to one width.
+            self.multiple = collator.max_length or collator.tokenizer.model_max_length
         self._lengths = lengths
         self._takes_mappings_only = isinstance(collator, Collator)
         self.saw_tokens = lengths is not None

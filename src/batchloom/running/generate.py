@@ -97,6 +97,7 @@ class Generate:
         return max(self.setting(model, "num_beams") or 1, self.setting(model, "num_return_sequences") or 1)
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, list[Any]]:
+        """`sequences`, and `text` where there is a tokenizer, each with one entry a row."""
         generator = model if hasattr(model, "generate") else unwrap(model)
         if not hasattr(generator, "generate"):
             raise StepError(f"a {type(generator).__name__} has no generate method. Load a model with a language head.")
@@ -145,7 +146,7 @@ class Generate:
         return [
             ("alone", row)
             if room is not None and length > room
-            else (by_length and length, _holds_the_answer(batch) or prefix)
+            else (by_length and length, holds_the_answer(batch) or prefix)
             for row, (length, prefix) in enumerate(zip(*lengths.values(), strict=True))
         ]
 
@@ -173,6 +174,9 @@ class Generate:
 
         copies = len(made) // batch.num_rows
         made = made[:, self._prompt_width(model, inputs, made, copies) :]
+        if config_value(model, "model_type") == "whisper" and made.shape[1] < self.max_new_tokens and len(ends):
+            # It strips the end token and then pads with it, so the longest row alone would be without one.
+            made = torch.nn.functional.pad(made, (0, 1), value=int(ends[0]))
         is_end = torch.isin(made, ends)
         lengths = (is_end.cumsum(1) - is_end.long() == 0).sum(1).tolist()
         rows = [ids[:length].clone() for ids, length in zip(made, lengths, strict=True)]
@@ -201,14 +205,14 @@ class Generate:
             MASK,
         }
         # Positions are left to `generate`, which extends them.
-        taken -= {LABELS, "position_ids", *(DECODER if _holds_the_answer(batch) else ())}
+        taken -= {LABELS, "position_ids", *(DECODER if holds_the_answer(batch) else ())}
         if left_out := [name for name in batch if name not in taken and name not in self.quiet_fields]:
             self.quiet_fields.update(left_out)
             warn(f"the fields {left_out} were left out, since neither the model's generate nor its forward names them.")
         return {name: value for name, value in batch.items() if name in taken}
 
 
-def _holds_the_answer(batch: Batch) -> bool:
+def holds_the_answer(batch: Batch) -> bool:
     """Whether the decoder's inputs are the labels shifted, and not a prefix to go on from."""
     inputs, labels = batch.get("decoder_input_ids"), batch.get(LABELS)
     if not (torch.is_tensor(inputs) and torch.is_tensor(labels)) or inputs.shape != labels.shape:

@@ -14,6 +14,8 @@ from batchloom.core.ragged import Ragged
 from batchloom.core.tree import map_leaves
 from batchloom.running.loss import GIVEN, NEXT_TOKEN, OWN, SCORED, Terms
 
+_MOST_ROUNDING = 5e-4
+
 
 class RowLoss(NamedTuple):
     """float64, one entry a row. `form` names the formula, or is `None` where that is not known."""
@@ -38,7 +40,7 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
     if own.numel() == 1 and (own.ndim == 0 or batch.num_rows > 1 or known):
         closest = min(known, key=lambda loss: _gap(loss, float(own)), default=None)
         precision = torch.finfo(own.dtype).eps if own.is_floating_point() else 0
-        if closest is not None and _gap(closest, float(own)) <= max(4 * precision, 1e-5):
+        if closest is not None and _gap(closest, float(own)) <= max(4 * precision, _tolerance(closest, float(own))):
             return closest
     scored = terms.get(SCORED, torch.ones(batch.num_rows, dtype=torch.bool))
     if own.ndim > 1 and own.shape == scored.shape:
@@ -62,6 +64,12 @@ def _by_row(losses: torch.Tensor, counts: torch.Tensor, form: str) -> RowLoss:
     rows = len(losses)
     sums = torch.where(counts, losses.double(), 0).reshape(rows, losses.numel() // rows).sum(1)
     return RowLoss(sums, counts.reshape(rows, counts.numel() // rows).sum(1).double(), form, (losses, counts))
+
+
+def _tolerance(loss: RowLoss, own: float) -> float:
+    """Few classes are summed in float64. A vocabulary is not, and its rounding does not shrink with the loss."""
+    over_vocabulary = loss.by_position is not None and loss.by_position[0].dtype == torch.float32
+    return max(1e-5, _MOST_ROUNDING / max(abs(own), 0.1) if over_vocabulary and math.isfinite(own) else 0)
 
 
 def _gap(loss: RowLoss, own: float) -> float:

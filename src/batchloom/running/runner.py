@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS
 from batchloom.batching.objectives.base import Objective, shifted
 from batchloom.core.errors import BatchError, warn
-from batchloom.core.model import has_vocabulary_head
+from batchloom.core.model import config_value, has_vocabulary_head, unwrap
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of, walk
 from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk
@@ -42,7 +44,10 @@ class Runner:
         self.loss_checks = LossChecks(engine)
         self._under_way: deque[tuple[Work, Callable[[], Returned]]] = deque()
         self._too_large = float("inf")
-        self.one_at_a_time = False
+        # XLNet's classifiers read the last position, whether or not it is padding.
+        classifies = type(unwrap(engine.model)).__name__.endswith(("ForSequenceClassification", "ForMultipleChoice"))
+        self.one_at_a_time = classifies and config_value(engine.model, "summary_type") == "last"
+        self._needs_its_padding = False
         self._noticed: set[str] = set()
 
     def submit(self, work: Work) -> None:
@@ -87,7 +92,17 @@ class Runner:
         self.flush()
         self.submit(work)
 
+    def _has_needless_padding(self, batch: Batch) -> bool:
+        """Even a row that runs alone may have been padded, up to a multiple."""
+        return self.one_at_a_time and not self._needs_its_padding and bool(Frame(batch).padded_groups)
+
     def _start(self, work: Work) -> bool:
+        if self._has_needless_padding(work.batch):
+            bare = replace(work, batch=work.batch.select([0], multiple_of=1))
+            with suppress(Exception):  # If the row is at fault, it fails again below.
+                self._under_way.append((bare, self._engine.start(bare.batch)))
+                return True
+            self._needs_its_padding = True
         try:
             self._under_way.append((work, self._engine.start(work.batch)))
         except Exception as error:
@@ -112,15 +127,15 @@ class Runner:
                 )
         else:
             returned.terms = {}
-        if reason is None or batch.num_rows == 1:
+        if reason is None or (batch.num_rows == 1 and (self.one_at_a_time or not frame.padded_groups)):
             rules = self._inspector.rules_for(returned, frame)
             per_batch = rules.per_batch()
             if per_batch and self._request.keep is not None:
                 reason = f"the output {name_of(per_batch[0])!r} has no axis of rows"
         if reason is not None:
             self._notice(f"{reason}, so rows run one at a time.")
-            self.one_at_a_time = True
-            if batch.num_rows > 1:
+            was_alone, self.one_at_a_time = self.one_at_a_time, True
+            if batch.num_rows > 1 or (not was_alone and self._has_needless_padding(batch)):
                 return False
 
         columns = self._inspector.splitter.cut(rules, returned.outputs, frame)

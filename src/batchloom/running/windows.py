@@ -10,6 +10,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import DECODER, LABELS
 from batchloom.batching.packing import PACK_ITEMS
+from batchloom.batching.placement import Placement
 
 
 class Window(NamedTuple):
@@ -51,4 +52,7 @@ def crop(row: Batch, places: list[int], decoder_only: bool = False) -> Batch:
         if follows and not inside and name in cropped and placement.sequence_axis == 0:
             index = torch.tensor(places, device=tensor.device)
             cropped[str(name)] = tensor[:, index][:, :, index] if placement.square else tensor[:, index]
+    made = (path for path, (_, placement) in placed.items() if placement.derived and len(path) == 1)
+    for path in (path for path in made if path[0] in cropped):
+        cropped.known_placements[path] = Placement.whole(cropped[str(path[0])]).but(derived=True)
     return cropped
