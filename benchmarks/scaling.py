@@ -1,6 +1,7 @@
 """Each public call on some rows and on ten times as many. The model does next to nothing, so the time is ours."""
 
 import collections
+import ctypes
 import itertools
 import logging
 import random
@@ -23,6 +24,7 @@ ROWS = 10_000
 MOST_GROWTH = 15
 # Below this, a peak is the allocator's doing.
 FEWEST_MEBIBYTES = 8
+_M_MMAP_THRESHOLD = -3
 
 
 class Cheap(LightningModule):
@@ -87,6 +89,8 @@ def cost(call):
 
 
 def main():
+    # glibc reuses blocks of up to 32 MiB and maps larger ones anew, which would slow only the larger size.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     print(f"\n{10 * ROWS:,} rows over {ROWS:,}")
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
