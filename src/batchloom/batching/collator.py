@@ -123,6 +123,7 @@ class Collator:
             self.objective.set_epoch(epoch)  # type: ignore[union-attr]
 
     def __call__(self, rows: Rows) -> Batch:
+        """The batch of a list of mappings, or of an Arrow table. The rows are not changed."""
         return self.apply_objective(self.pad(rows))
 
     def apply_objective(self, batch: Batch) -> Batch:

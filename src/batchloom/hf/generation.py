@@ -35,7 +35,8 @@ class HostGenerate(Generate):
         config = options.get("generation_config", config)
         if getattr(args, "generation_num_beams", None) is not None:
             options.setdefault("num_beams", args.generation_num_beams)
-        own_length = None if config.max_length == GenerationConfig().max_length else config.max_length
+        unset = GenerationConfig().max_length  # type: ignore[no-untyped-call]
+        own_length = None if config.max_length == unset else config.max_length
         length = options.pop("max_length", None) or getattr(args, "generation_max_length", None) or own_length
         new_tokens = options.pop("max_new_tokens", None) or config.max_new_tokens
         self._is_seq2seq = bool(config_value(trainer.model, "is_encoder_decoder"))

@@ -81,7 +81,8 @@ def _place_decoder(batch: Batch, columns: dict[Path, Any]) -> None:
     """A decoder's inputs that were made from the labels are as long as those."""
     labels = batch.known_placements.get((LABELS,))
     for name in DECODER - {str(path[0]) for path in columns}:
-        if labels is not None and labels.fits(tensor := batch.get(name)):
+        if labels is not None and labels.fits(batch.get(name)):
+            tensor = batch[name]
             placement = batch.known_placements[name,] = labels.but(pad=0, left=False)
             if labels.left:  # Shifted with their padding, which now stands between the start token and the rest.
                 batch[name] = placement.place(labels.extract(tensor))
