@@ -25,6 +25,8 @@ from batchloom.results.shard import write_whole
 
 _BLOCK_ROWS, _BLOCK_BYTES = 8192, 16 * 2**20
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+# Lone surrogates have no UTF-8, and some readers take the others for line ends or terminal commands.
+_KEPT_ESCAPED = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _ARROW_REFUSALS = (pa.ArrowException, OverflowError, UnicodeEncodeError, TypeError)
 
 
@@ -127,9 +129,10 @@ def _json(value: Any, lost: list[int] | None) -> str:
         return None
 
     try:
-        return json.dumps(value, default=spell, allow_nan=lost is None)
+        text = json.dumps(value, default=spell, allow_nan=lost is None, ensure_ascii=False)
     except ValueError:
-        return json.dumps(map_leaves(finite, value), default=spell)
+        text = json.dumps(map_leaves(finite, value), default=spell, ensure_ascii=False)
+    return _KEPT_ESCAPED.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _write_parquet(reader: pa.RecordBatchReader, stream: Any) -> None:

@@ -57,8 +57,12 @@ class Store:
 
     def begin(self, fingerprint: Mapping[str, Any], compare: Callable[[dict[str, Any]], None]) -> None:
         """Start, or take up an earlier run once `compare` has accepted its fingerprint."""
+        has_shards = any(SHARD_NAME.fullmatch(file.name) for file in self._own_files())
         if (self.folder / manifests.NAME).exists() and not self._overwrite:
-            self.earlier = Manifest.read(self.folder)
+            found = Manifest.read(self.folder)
+            # A run that stopped before its first shard has nothing to lose, so any other may take its place.
+            self.earlier = found if found.finished or found.shards or has_shards else None
+        if self.earlier is not None:
             compare(self.earlier.fingerprint)
             self.shards, damaged = survey(self.folder, self.earlier)
             if damaged:
@@ -66,7 +70,7 @@ class Store:
             self.manifest = Manifest(self.earlier.run, self.earlier.fingerprint, rows=self.earlier.rows)
             if damaged and self.earlier.finished:
                 self.manifest.write(self.folder)
-        elif not self._overwrite and any(SHARD_NAME.fullmatch(file.name) for file in self._own_files()):
+        elif has_shards and not self._overwrite:
             raise BatchError(f"{self.folder} has shards but no {manifests.NAME}. Restore it, or pass overwrite=True.")
         else:
             # The new run's name disowns the old shards at once, even if a crash comes before they are gone.
