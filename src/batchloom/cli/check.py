@@ -1,5 +1,6 @@
 """The `check` command. `--help` imports this, so heavy imports wait until it runs."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from batchloom.cli.data.options import Dialect, with_dialect
 from batchloom.cli.exits import BAD_DATA, plain_errors
 from batchloom.cli.flags import with_flags
 from batchloom.cli.options import TaskName
+from batchloom.core.errors import BatchError
 
 EXAMPLES = """Examples:
 
@@ -73,7 +75,15 @@ def check(
 
         if report is not None:
             require_writable(report)
-        table = open_table(data, dialect)
+        advice = f"check takes only data as arguments. Name a model with --model {data[0]}"
+        if os.path.isfile(Path(data[0], "config.json")):  # noqa: PTH113 (Path raises for a name that is too long)
+            raise BatchError(f"{data[0]} is a model's folder, but {advice}")
+        try:
+            table = open_table(data, dialect)
+        except BatchError as error:
+            if data[1:] and options.model is None and not os.path.lexists(data[0]) and data[0] in str(error):
+                raise BatchError(f"{error} If it is a model: {advice}") from None
+            raise
 
         from batchloom.cli.checks.job import run_check
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from batchloom.cli.data.names import plain
+from batchloom.cli.data.nested import how_to_fix
 from batchloom.core.errors import BatchError
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _PAIRS = (
     ("text_a", "text_b"),
     ("text1", "text2"),
     ("question", "sentence"),
-    ("query", "passage"),
+    *((asked, found) for asked in ("query", "question") for found in ("passage", "text", "document")),
 )
 _ID = re.compile(r"(?i:(.*[\s_.-])?(id|idx|uid|uuid|guid)|index|key)|.*[a-z]I[Dd]")
 _QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
@@ -43,7 +44,7 @@ def choose_label(
     found = [name for name in usual if table.has(name) and plain(name) not in map(plain, texts)]
     if required and not found:
         raise BatchError(
-            f"{table.name}: no column has a usual name for the label. The columns are {table.columns}. "
+            f"{table.name}: no column has a usual name for the label. The columns are {table.listing()}. "
             "Name it with --label, or use predict for data without labels."
         )
     return table.usual(found, "label", "--label") if required or len(found) == 1 else None
@@ -55,7 +56,8 @@ def choose_texts(
     """One column, or a pair: as the user named them, by their usual names, or else the only one that is left."""
     if len(given) > 1 + pairs:
         raise BatchError(f"--text names one column{', or two for a pair of texts' if pairs else ' for this task'}.")
-    names = given or next((pair for pair in _PAIRS if pairs and all(map(table.has, pair))), ())
+    free = [pair for pair in _PAIRS if pairs and plain(label or "") not in map(plain, pair)]
+    names = given or next((pair for pair in free if all(map(table.has, pair))), ())
     if names:
         texts = [table.named(name, "--text") for name in names]
     else:
@@ -64,6 +66,10 @@ def choose_texts(
     if label in texts:
         raise BatchError(f"the column {label!r} cannot be both the text and the label. Set --text and --label.")
     return texts
+
+
+def holds_words(column: str) -> bool:
+    return column.rpartition(".")[2].casefold() in WORDS
 
 
 def id_columns(table: Table) -> list[str]:
@@ -81,7 +87,8 @@ def texts_of(block: Block, name: str) -> list[str]:
     texts = block.column(name)
     for position, text in enumerate(texts):
         if found := text_problem(text):
-            raise BatchError(f"{block.where(position)}: expected text in {name!r}, but found {found}. Fix the row.")
+            fix = how_to_fix(name, text, "--text")
+            raise BatchError(f"{block.where(position)}: expected text in {name!r}, but found {found}. {fix}")
     return texts
 
 

@@ -19,7 +19,7 @@ from batchloom.cli.findings import write_findings
 from batchloom.cli.launch import choose_device, process_group
 from batchloom.cli.models import Checkpoint
 from batchloom.cli.options import Options
-from batchloom.cli.rows import carried_columns, fill
+from batchloom.cli.rows import carried_columns, fill, listing_columns
 from batchloom.cli.spool import Spool
 from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Row, Setup, Task
 from batchloom.cli.tasks.choice import choose_task
@@ -46,6 +46,7 @@ def run_job(
     name = choose_task(checkpoint, options)
     task: Task = importlib.import_module(f"batchloom.cli.tasks.{name}").make(Setup(checkpoint, table, options, scores))
     note(f"task {name}: {task.describe()}")
+    task.warn_of_unused_texts()
     carried, asked = carried_columns(task)
     try:
         model = task.load().to(device)
@@ -56,7 +57,7 @@ def run_job(
         keep = list(dict.fromkeys([*carried, *task.stored, *task.outputs, *keep, *asked]))
     with closing(Spool()) as spool:
         fill(spool, task, carried)
-        with process_group(device), in_command_terms(spool.where):
+        with process_group(device), listing_columns(table, asked), in_command_terms(spool.where):
             results = _run(task, model, spool, [*carried, *task.notes], keep, out)
         task.conclude(results)
         summary = {**_summary(task, results), "task": name, "model": checkpoint.name}

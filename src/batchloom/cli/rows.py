@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -34,7 +35,12 @@ def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
     """The columns that the results carry, by the name that they get there; and the outputs that `--keep` names."""
     table, taken = task.table, {*_MODELS_OWN, *task.outputs, *task.notes}
     asked = task.options.keep or []
-    kept = [name for name in asked if table.has(name)]
+    kept = [name for name in asked if table.has(name) or table.reaches(name)]
+    # Only a run shows all of a model's outputs, but a slip in a column's name need not wait for one.
+    for name in asked:
+        root = name.partition(".")[0]
+        if name not in kept and root not in taken and difflib.get_close_matches(root, table.columns, cutoff=0.7):
+            table.named(name, "--keep")
     label = [task.label] if task.label and not task.scores else []
     carried = {}
     for column in dict.fromkeys(
@@ -45,6 +51,17 @@ def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
             name = f"input_{name}"
         carried[name] = column
     return carried, [name for name in asked if name not in kept]
+
+
+@contextmanager
+def listing_columns(table: Table, asked: list[str]) -> Iterator[None]:
+    """A `--keep` that is none of the model's outputs may have been meant as a column."""
+    try:
+        yield
+    except BatchError as error:
+        if "--keep" in str(error) and any(repr(name) in str(error) for name in asked):
+            raise BatchError(f"{error} The columns of {table.name} are {table.listing()}.") from None
+        raise
 
 
 def fill(spool: Spool, task: Task, carried: dict[str, str]) -> None:
@@ -70,9 +87,6 @@ def _small_blocks(table: Table, rows: int) -> Iterator[Block]:
     for block in table.blocks():
         wanted = min(len(block), rows - block.start)
         for start in range(0, wanted, _BLOCK_ROWS):
-            part = slice(start, min(start + _BLOCK_ROWS, wanted))
-            arrow = None if block.arrow is None else block.arrow[part]
-            places, records = block.places[part], block.records[part]
-            yield replace(block, start=block.start + start, places=places, records=records, arrow=arrow)
+            yield block.cut(start, min(start + _BLOCK_ROWS, wanted))
         if block.start + len(block) >= rows:
             return

@@ -100,5 +100,5 @@ def test_a_hub_data_set_that_does_not_load_says_why(hub, monkeypatch):
     with pytest.raises(BatchError, match="did not load from the hub: no data set owner/other"):
         opened("owner/other")
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(BatchError, match=r"batchloom\[datasets\]"):
+    with pytest.raises(BatchError, match="pip install datasets"):
         opened("owner/reviews")

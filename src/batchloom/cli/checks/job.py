@@ -20,6 +20,7 @@ from batchloom.cli.checks.texts import TextRows
 from batchloom.cli.checks.tokens import TokenRows
 from batchloom.cli.columns import TEXTS, WORDS
 from batchloom.cli.data.table import Block, Table
+from batchloom.cli.layouts import refuse_word_rows
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError
 
@@ -55,6 +56,8 @@ def run_check(table: Table, options: CheckOptions, page: Path | None, as_json: b
     """Returns whether the data is free of faults."""
     is_meant_as_text = options.text or options.tokenizer or options.model or any(map(table.has, (*TEXTS, *WORDS)))
     is_text = options.text or (IDS not in table.columns and is_meant_as_text and not (options.optional or options.meta))
+    if options.model is None and IDS not in table.columns:
+        refuse_word_rows(table, options.text, options.label, for_tagger=False)
     source = TextRows(table, options) if is_text else TokenRows(table, options)
     checker = Checker(source.collator, source.limits, options.batch_size, options.max_tokens, _WINDOW_ROWS)
     places = Places()

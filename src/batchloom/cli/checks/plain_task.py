@@ -13,6 +13,7 @@ from batchloom.cli.columns import (
     as_list,
     choose_label,
     choose_texts,
+    holds_words,
     text_problem,
     texts_of,
 )
@@ -31,7 +32,7 @@ class PlainTask:
         has_words = any(map(table.has, WORDS)) and not any(map(table.has, TEXTS))
         self.label = choose_label(table, options.label, usual=TAGS if has_words else LABELS)
         self.texts = choose_texts(table, options.text or [], self.label, WORDS if has_words else TEXTS)
-        self._is_split = self.texts[0].casefold() in WORDS
+        self._is_split = holds_words(self.texts[0])
 
     def describe(self) -> str:
         labels = f", labels from {self.label!r}" if self.label else ""
@@ -42,7 +43,7 @@ class PlainTask:
         columns = [self._joined(block)] if self._is_split else [texts_of(block, name) for name in self.texts]
         for position, label in enumerate(block.column(self.label) if self.label and not self._is_split else ()):
             if label is None or not str(label).strip():
-                raise BatchError(f"{block.where(position)}: no label in {self.label!r}. Fix the row.")
+                raise BatchError(f"{block.where(position)}: no label in {self.label!r}. Fill it in, or remove the row.")
         for name, texts in zip(self.texts, columns, strict=False):
             for position in (position for position, text in enumerate(texts) if not text.strip()):
                 self.notices.add("empty", f"{name!r} is empty in ROWS", block, position)

@@ -117,6 +117,7 @@ def _models_task(table: Table, given: CheckOptions, model: str) -> Any:
             task = make(Setup(checkpoint, table, options, True))
     task = task or make(Setup(checkpoint, table, options, given.label is not None))
     note(f"task {name}: {task.describe()}")
+    task.warn_of_unused_texts()
     return task
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchloom.cli.data.nested import inside
 from batchloom.core.errors import BatchError
 
 # A date past the year 9999 or an unknown time zone is sound Arrow, but has no Python value.
@@ -19,6 +20,7 @@ class Block:
     """The rows are in `arrow` for a columnar file, and otherwise in `records`.
 
     `places` has each row's line or row number in its file, and `start` is the first row's index in the whole table.
+    `nested` has the column and the keys that each dotted name stands for.
     """
 
     file: str
@@ -28,6 +30,7 @@ class Block:
     arrow: pa.Table | None = None
     start: int = 0
     columns: list[str] = field(default_factory=list)
+    nested: Mapping[str, tuple[str, list[str]]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -37,6 +40,9 @@ class Block:
 
     def column(self, name: str) -> list[Any]:
         """One Python value for each row, and `None` where it has none."""
+        if name in self.nested:
+            column, keys = self.nested[name]
+            return [inside(cell, keys) for cell in self.column(column)]
         if self.arrow is None:
             return [record.get(name) for record in self.records]
         if self.arrow.schema.get_field_index(name) < 0:
@@ -45,6 +51,13 @@ class Block:
             return self.arrow[name].to_pylist()  # type: ignore[no-any-return]
         except _NO_PYTHON_VALUE:
             return [self._value(name, position, cell) for position, cell in enumerate(self.arrow[name])]
+
+    def cut(self, start: int, stop: int) -> Block:
+        part = slice(start, stop)
+        arrow = None if self.arrow is None else self.arrow[part]
+        return replace(
+            self, start=self.start + start, places=self.places[part], records=self.records[part], arrow=arrow
+        )
 
     def rows(self) -> list[dict[str, Any]]:
         return [dict(zip(self.columns, row, strict=True)) for row in zip(*map(self.column, self.columns), strict=True)]

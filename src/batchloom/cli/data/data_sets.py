@@ -6,6 +6,7 @@ import importlib
 import json
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,21 @@ import pyarrow as pa
 
 from batchloom.cli.data import arrow_batches
 from batchloom.cli.data.block import Block
+from batchloom.cli.data.formats import FORMATS
 from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.part import Part
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError
+
+
+def _how_to_name_files(folder: Path) -> str:
+    known = [ending + packed for format_ in FORMATS.values() for ending in format_.endings for packed in ("", ".gz")]
+    endings = Counter(
+        file.name[-len(ending) :] for file in folder.glob("*") for ending in known if file.name.lower().endswith(ending)
+    )
+    if not endings:
+        return "No file directly in it has a known ending. Name the data files themselves."
+    return f"Name its files, as in {folder / f'*{endings.most_common(1)[0][0]}'}."
 
 
 def saved_files(folder: Path, dialect: Dialect) -> list[Path]:
@@ -27,9 +39,7 @@ def saved_files(folder: Path, dialect: Dialect) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         folder /= _choose_split(str(folder), _listed(folder / "dataset_dict.json", "splits"), dialect.split)
     elif not (folder / "state.json").is_file():
-        raise BatchError(
-            f"{folder} is a folder, but not one that save_to_disk wrote. Name its files, as in {folder / '*.csv'}."
-        )
+        raise BatchError(f"{folder} is a folder, but not one that save_to_disk wrote. {_how_to_name_files(folder)}")
     elif dialect.split is not None:
         raise BatchError(f"{folder} is one data set with no splits. Leave out --split.")
     files = [folder / name for name in _listed(folder / "state.json", "_data_files")]
@@ -68,9 +78,7 @@ def from_hub(name: str, dialect: Dialect) -> Part:
     try:
         datasets = importlib.import_module("datasets")
     except ImportError:
-        raise BatchError(
-            f"{name} is not there. If it is a hub data set, first run: pip install datasets"
-        ) from None
+        raise BatchError(f"{name} is not there. If it is a hub data set, first run: pip install datasets") from None
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     # Before version 4 a data set could bring code, and `datasets` would offer to run it.

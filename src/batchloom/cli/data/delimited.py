@@ -13,6 +13,7 @@ from batchloom.cli.data import limits, sniffing
 from batchloom.cli.data.cells import Records, Sample, sample_lines, sample_records, usual_width
 from batchloom.cli.data.decoding import Text
 from batchloom.cli.data.files import DataFile
+from batchloom.cli.data.names import usual_names
 from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.part import Part, Record, Skipped, part_of_records
 from batchloom.cli.terminal import note
@@ -44,7 +45,14 @@ def read(file: DataFile, dialect: Dialect) -> Part:
         )
     spaced = _is_spaced([record for record in as_written if record[0] >= line], trimmed[place:])
     table = _Table(text, delimiter, quotes, spaced, line, dialect.names, bool(dialect.header_line or not dialect.names))
-    return replace(part_of_records(file.name, table.rows), semicolons=delimiter == ";")
+    part = part_of_records(file.name, table.rows)
+    only = part.columns or [cell.strip() for cell in trimmed[place][1]]
+    if len(only) == 1 and not (dialect.header_line or dialect.names or usual_names(only)):
+        note(
+            f"warning: {file.name}: line {line}, {only[0][:40]!r}, is taken as the header of the only column. "
+            f"If it is a row, pass --column-names text; if it is the header, --header-line {line} says so."
+        )
+    return replace(part, semicolons=delimiter == ";")
 
 
 def _is_spaced(as_written: Sample, trimmed: Sample) -> bool:
@@ -91,10 +99,12 @@ class _Table:
                 skipped.add("empty row", first_empty, empty)
                 empty = 0
             if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
+                can_quote = len(cells) > width and (self.quotes or self.delimiter == "\t")
+                fix = f"Put double quotes around a text that holds {self.delimiter!r}" if can_quote else "Fix it"
                 raise BatchError(
                     f"{self.text.where(records.line)}: {count(len(cells), 'cell')} when split at {self.delimiter!r}, "
                     f"but {'--column-names' if self.names else f'the header on line {self.first_line}'} has {width}. "
-                    f"Fix it, or set --delimiter, --header-line or {'--no-quotes' if self.quotes else '--quotes'}."
+                    f"{fix}, or set --delimiter, --header-line or {'--no-quotes' if self.quotes else '--quotes'}."
                 )
             if cells == header and width > 1:  # Files that were joined end to end.
                 skipped.add("repeated header", records.line)

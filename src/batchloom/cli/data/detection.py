@@ -13,7 +13,7 @@ from batchloom.cli.data.formats import FORMATS
 from batchloom.cli.data.names import are_names, is_name, usual_names
 from batchloom.cli.data.options import Dialect
 from batchloom.cli.terminal import note
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, count
 
 _NOT_READ = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
@@ -43,7 +43,22 @@ def find_format(file: DataFile, dialect: Dialect) -> str:
     found = _by_content(text, named, dialect)
     if found != named:
         note(f"{file.name}: reading it as {found}. If that is wrong, pass --format.")
+    if found == "text":
+        _warn_of_tabs(text)
     return found
+
+
+def _warn_of_tabs(text: Text) -> None:
+    rows = [line.strip().split("\t") for line in sample_lines(text) if line.strip()]
+    if len(widths := set(map(len, rows))) != 1 or widths == {1}:
+        return
+    sizes = [sum(map(len, cells)) for cells in zip(*rows, strict=True)]
+    names = ["label" if len(sizes) == 2 else f"column{place + 1}" for place in range(min(len(sizes), 20))]
+    names[sizes.index(max(sizes[:20]))] = "text"
+    note(
+        f"warning: {text.name}: each of the first lines has {count(len(sizes) - 1, 'tab')}, but is read as one text. "
+        f"If they part columns, pass --format tsv --column-names {','.join(names)}; if not, --format text."
+    )
 
 
 def _by_content(text: Text, named: str | None, dialect: Dialect) -> str:

@@ -12,11 +12,14 @@ from typing import Any
 from batchloom.cli.data import limits, numbers
 from batchloom.cli.data.block import Block
 from batchloom.cli.data.names import plain
+from batchloom.cli.data.nested import inside, names_inside
 from batchloom.cli.data.part import Part
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
 
 __all__ = ["Block", "Table"]
+
+_SAMPLE_ROWS = 200
 
 
 class Table:
@@ -27,6 +30,7 @@ class Table:
         self.columns, self._renames = _join_columns(parts)
         limits.check_columns(len(self.columns), name)
         self._last: Block | None = None
+        self._nested: dict[str, tuple[str, list[str]]] = {}
 
     def __len__(self) -> int:
         return sum(part.rows for part in self._parts)
@@ -79,18 +83,45 @@ class Table:
         return given[0]
 
     def named(self, name: str, flag: str) -> str:
-        """The column with this name, exactly or else apart from capitals and spacing."""
+        """The column with this name, exactly or else apart from capitals and spacing. Dots reach inside one."""
         found = [name] if name in self.columns else self._like([name])
+        if not found and self.reaches(name):
+            return name
         if len(found) != 1:
-            raise BatchError(f"{self.name} has no column {name!r}; it has {self.columns}. Correct {flag}.")
+            raise BatchError(f"{self.name} has no column {name!r}; it has {self.listing()}. Correct {flag}.")
         return found[0]
+
+    def reaches(self, name: str) -> bool:
+        """Whether any row has a value under this dotted name. If so, blocks give it as a column."""
+        for column in () if name in self._nested else self.columns:
+            if name.startswith(f"{column}."):
+                keys = name[len(column) + 1 :].split(".")
+                if any(inside(cell, keys) is not None for block in self.blocks() for cell in block.column(column)):
+                    self._nested[name] = column, keys
+                    break
+        return name in self._nested
+
+    def sample(self, name: str) -> list[Any]:
+        """A column's first cells, to judge it by. One that cannot be read is an error only when it is used."""
+        try:
+            return self._head.column(name)
+        except BatchError:
+            return []
+
+    def listing(self) -> str:
+        """The columns for a message, with the dotted names inside them."""
+        cells = ((column, cell) for column in self.columns for cell in self.sample(column)[:1])
+        dotted = [name for column, cell in cells for name in names_inside(column, cell)]
+        return f"{self.columns}" + (f", and inside them {dotted[:20]}" if dotted else "")
 
     def usual(self, names: Sequence[str], role: str, flag: str, otherwise: Sequence[str] = ()) -> str:
         """The one column that has one of the usual names, or else the one in `otherwise`."""
         found = self._like(names) or list(otherwise)
         if len(found) != 1:
             problem = f"any of {found} could be" if found else "no column has a usual name for"
-            raise BatchError(f"{self.name}: {problem} the {role}. The columns are {self.columns}. Name it with {flag}.")
+            raise BatchError(
+                f"{self.name}: {problem} the {role}. The columns are {self.listing()}. Name it with {flag}."
+            )
         return found[0]
 
     def has(self, name: str) -> bool:
@@ -102,9 +133,13 @@ class Table:
 
     def _blocks_of(self, part: Part, start: int) -> Iterator[Block]:
         for block in part.blocks(limits.block_rows(len(self.columns))):
-            block.start, block.columns = start, self.columns
+            block.start, block.columns, block.nested = start, self.columns, self._nested
             start += len(block)
             yield block
+
+    @cached_property
+    def _head(self) -> Block:
+        return next(filter(len, self.blocks())).cut(0, _SAMPLE_ROWS)
 
     @cached_property
     def _decimal_marks(self) -> set[str]:

@@ -14,8 +14,10 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
 from batchloom.cli.columns import choose_label, texts_of
 from batchloom.cli.data.table import Block, Table
+from batchloom.cli.layouts import unused_texts
 from batchloom.cli.models import Checkpoint, token_limit
 from batchloom.cli.options import Options
+from batchloom.cli.tasks.labels import Renamings
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import context_length
@@ -78,6 +80,7 @@ class Task(ABC):
         metrics: The names of what `score` returns. The loss comes from `evaluate` itself.
         facts: More keys for `--json`.
         limit: The most tokens in a row.
+        takes_pairs: Whether `--text` may be given twice.
     """
 
     head: str
@@ -88,6 +91,7 @@ class Task(ABC):
     notes: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
+    takes_pairs = False
     objective: Any = None
     unused_weights: tuple[str, ...] = ()
     worst = "The rows with the highest loss."
@@ -96,6 +100,7 @@ class Task(ABC):
         self.checkpoint, self.table = setup.checkpoint, setup.table
         self.options, self.scores = setup.options, setup.scores
         self.notices, self.tokenizer = Notices(), setup.checkpoint.tokenizer
+        self.renamings = Renamings(self.options.label_map)
         self.facts: dict[str, Any] = {}
         self.limit: int | None = None
 
@@ -108,6 +113,20 @@ class Task(ABC):
         """The choices that were made, for the user to check."""
         labels = f", labels from {self.label!r}" if self.label and self.scores else ""
         return f"text from {' and '.join(map(repr, self.texts))}{labels}"
+
+    def warn_of_unused_texts(self) -> None:
+        """Unless the user chose the columns."""
+        options = self.options
+        if options.text or options.prompt is not None:
+            return
+        if unused := unused_texts(self.table, [*self.texts, self.label, *(options.keep or ())]):
+            names = ", ".join(map(repr, unused[:5]))
+            note(f"warning: the model is not given the text in {names}. {self.how_to_use(unused[0])}")
+
+    def how_to_use(self, unused: str) -> str:
+        if self.takes_pairs and len(self.texts) == 1:
+            return f"For a pair, pass both in the model's order: --text {unused!r} --text {self.texts[0]!r}."
+        return "Choose with --text."
 
     def quoted_columns(self) -> list[str]:
         """The columns that `--out` stores beside each answer."""
@@ -132,6 +151,7 @@ class Task(ABC):
     def warn(self) -> None:
         """Say what was found while encoding."""
         self.notices.say()
+        self.renamings.warn_of_unused()
 
     @abstractmethod
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from batchloom.cli.tasks.labels import Classes
 from batchloom.cli.tasks.multilabel import MultiLabel
 from batchloom.cli.tasks.regression import Regression
 from batchloom.cli.tasks.sequence import SequenceTask
+from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError
 
 _MOST_DRAWN_CLASSES = 2000
@@ -39,7 +40,7 @@ class Classify(SequenceTask):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if self.scores and self.label:
-            self._classes = Classes(self.names, self.table, self.label, self.options.label_map)
+            self._classes = Classes(self.names, self.table, self.label, self.renamings)
 
     def labels(self, block: Block, column: str) -> Iterable[Row]:
         for position, value in enumerate(block.column(column)):
@@ -64,6 +65,8 @@ class Classify(SequenceTask):
         wanted, guesses = self._pairs = torch.frombuffer(pairs, dtype=torch.int64).view(-1, 2).T
         if len(ids) == 2:
             f1 = classification.binary_f1_score(guesses, wanted)
+            if not wanted.any():
+                note(f"warning: f1 is that of class 1, {self.names[1]!r}, which no row has as its label. So it is 0.")
         else:  # Numbered anew, since the matrix behind the score would not fit for many thousands of classes.
             seen, (wanted, guesses) = torch.unique(self._pairs, return_inverse=True)
             f1 = classification.multiclass_f1_score(guesses, wanted, max(len(seen), 2), average="macro")

@@ -25,7 +25,7 @@ _SECOND = "second_text"
 
 
 class Embed(Task):
-    head = ""
+    head, takes_pairs = "", True
     worst = "The pairs whose cosine is farthest from what their label leads one to expect."
 
     def __init__(self, setup: Setup) -> None:

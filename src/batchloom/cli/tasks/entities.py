@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from seqscore.encoding import REPAIR_CONLL, get_encoding
@@ -40,8 +40,13 @@ def mentions(tags: Sequence[str]) -> list[Any]:
     return list(_IOB2.decode_labels(as_iob2(tags)))
 
 
-def entities(words: Sequence[str], tags: Sequence[str]) -> list[dict[str, Any]]:
+def entities(words: Sequence[str], tags: Sequence[str], prose: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    """`prose` has the `text` that the words were cut from, and each one's `offsets` in it."""
+
+    def quote(start: int, end: int) -> str:
+        if prose is None:
+            return " ".join(words[start:end])
+        return str(prose["text"][prose["offsets"][start][0] : prose["offsets"][end - 1][1]]).strip()
+
     spans = [(found.type, found.span.start, found.span.end) for found in mentions(tags)]
-    return [
-        {"text": " ".join(words[start:end]), "type": kind, "start": start, "end": end} for kind, start, end in spans
-    ]
+    return [{"text": quote(start, end), "type": kind, "start": start, "end": end} for kind, start, end in spans]

@@ -13,6 +13,7 @@ import typer
 
 from batchloom.batching.batch import Batch
 from batchloom.cli.columns import text_problem
+from batchloom.cli.data.nested import how_to_fix
 from batchloom.cli.data.table import Block
 from batchloom.cli.models import token_limit
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict
@@ -73,6 +74,9 @@ class GenerateTask(Task):
     def describe(self) -> str:
         return super().describe() + ("; with the chat template" if self._prompts.is_chat else "")
 
+    def how_to_use(self, unused: str) -> str:
+        return f"To include it, pass a template such as --prompt '{{{unused}}}\\n{{{self.texts[0]}}}'."
+
     def load(self) -> Any:
         model = super().load()
         context = context_length(model)
@@ -92,8 +96,9 @@ class GenerateTask(Task):
             several = isinstance(cell, list)
             texts = [str(item) if isinstance(item, (int, float)) else item for item in (cell if several else [cell])]
             if found := next(filter(None, map(text_problem, texts or [None])), None):
+                fix = how_to_fix(self.label or "", cell, "--label")
                 raise BatchError(
-                    f"{block.where(position)}: expected an answer in {self.label!r}, but found {found}. Fix the row."
+                    f"{block.where(position)}: expected an answer in {self.label!r}, but found {found}. {fix}"
                 )
             if not any(text.strip() for text in texts):
                 self.notices.add("no answer", f"{self.label!r} is empty in ROWS", block, position)

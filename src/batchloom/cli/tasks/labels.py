@@ -8,18 +8,46 @@ from typing import Any
 
 import typer
 
+from batchloom.cli.data.nested import how_to_fix
 from batchloom.cli.data.table import Table
 from batchloom.cli.terminal import note
 
 _SHOWN = 12
 
 
-def class_names(config: Any, label_map: list[str] | None) -> list[str]:
+class Renamings:
+    """`--label-map`, in any letter case. It remembers which entries were of use."""
+
+    def __init__(self, pairs: list[str] | None) -> None:
+        self._new: dict[str, str] = {}
+        self._unused: dict[str, str] = {}
+        for pair in pairs or ():
+            for part in pair.split(",") if all("=" in part for part in pair.split(",")) else [pair]:
+                old, _, new = (side.strip() for side in part.rpartition("="))
+                if not old or not new:
+                    raise typer.BadParameter(f"expected OLD=NEW, but got {part!r}.", param_hint="--label-map")
+                self._new[old.casefold()], self._unused[old.casefold()] = new, old
+
+    def __contains__(self, old: str) -> bool:
+        return old.casefold() in self._new
+
+    def of(self, old: str) -> str:
+        self._unused.pop(old.casefold(), None)
+        return self._new.get(old.casefold(), old)
+
+    def warn_of_unused(self) -> None:
+        if self._unused:
+            note(
+                f"warning: --label-map changed nothing for {', '.join(map(repr, self._unused.values()))}. OLD must be "
+                "a label that is scored, or a class that the model only numbers, such as LABEL_0."
+            )
+
+
+def class_names(config: Any, renamings: Renamings) -> list[str]:
     """By id. `--label-map` can name those that the model has only numbered. Namesakes get their id beside them."""
     names = [str(config.id2label.get(id_, f"LABEL_{id_}")) for id_ in range(config.num_labels)]
     if are_unnamed(names):
-        renamed = renamings(label_map)
-        names = [renamed.get(name.casefold(), name) for name in names]
+        names = list(map(renamings.of, names))
     seen = Counter(names)
     return [name if seen[name] == 1 else f"{name} ({id_})" for id_, name in enumerate(names)]
 
@@ -30,18 +58,6 @@ def are_unnamed(names: list[str]) -> bool:
 
 def listed(names: list[str]) -> str:
     return str(dict(enumerate(names[:_SHOWN]))) + (f" and {len(names) - _SHOWN:,} more" if names[_SHOWN:] else "")
-
-
-def renamings(pairs: list[str] | None) -> dict[str, str]:
-    """`--label-map`, by the old label in lower case."""
-    found = {}
-    for pair in pairs or ():
-        for part in pair.split(",") if all("=" in part for part in pair.split(",")) else [pair]:
-            old, _, new = (side.strip() for side in part.rpartition("="))
-            if not old or not new:
-                raise typer.BadParameter(f"expected OLD=NEW, but got {part!r}.", param_hint="--label-map")
-            found[old.casefold()] = new
-    return found
 
 
 def spelled(value: Any) -> str:
@@ -57,8 +73,8 @@ def whole_number(text: str) -> int | None:
 class Classes:
     """Reads one column's labels as class ids, or as the model's own names in any letter case."""
 
-    def __init__(self, names: list[str], table: Table, column: str, label_map: list[str] | None) -> None:
-        self.names, self._column, self._renamed = names, column, renamings(label_map)
+    def __init__(self, names: list[str], table: Table, column: str, renamings: Renamings) -> None:
+        self.names, self._column, self._renamed = names, column, renamings
         self._by_name = {name.strip().casefold(): id_ for id_, name in enumerate(names)}
         self._by_number = {id_: id_ for id_ in range(len(names))}
         self._data_names = self._usable(table.class_names(column))
@@ -73,7 +89,7 @@ class Classes:
 
     def _usable(self, data_names: list[str] | None) -> list[str] | None:
         """A data set's ids need not be the model's, so its own names for them count, if the model has any of them."""
-        if data_names is None or any(name.casefold() in {*self._by_name, *self._renamed} for name in data_names):
+        if data_names is None or any(name.casefold() in self._by_name or name in self._renamed for name in data_names):
             return data_names
         if not are_unnamed(self.names):
             note(
@@ -86,7 +102,8 @@ class Classes:
         number = whole_number(text)
         if self._data_names is not None and number is not None and number < len(self._data_names):
             text, number = self._data_names[number], None
-        return self._renamed.get(text.casefold() if number is None else str(number), text)
+        old = text if number is None else str(number)
+        return self._renamed.of(old) if old in self._renamed else text
 
     def id_of(self, value: Any) -> int | None:
         name = self._name(spelled(value)).casefold()
@@ -101,8 +118,14 @@ class Classes:
         return None if number is None else self._by_number.get(number)
 
     def refusal(self, value: Any) -> str:
-        found = f"the label {self._name(spelled(value))[:40]!r}" if spelled(value) else "no label"
+        text, name = spelled(value), self._name(spelled(value))
+        if not text:
+            return f"no label in {self._column!r}. Fill it in, or remove the row."
+        if isinstance(value, dict):
+            return f"an object in {self._column!r}, not a label. {how_to_fix(self._column, value, '--label')}"
+        renamed = "" if name == text else f", read as {name[:40]!r}"
         return (
-            f"{found} in {self._column!r}, but the model's classes are {listed(self.names)}. "
+            f"the label {text[:40]!r} in {self._column!r}{renamed}, but the model's classes are {listed(self.names)}. "
             "Use their ids or names, or rename labels with --label-map OLD=NEW."
+            + (" To name the classes, write --label-map LABEL_0=NAME." if are_unnamed(self.names) else "")
         )

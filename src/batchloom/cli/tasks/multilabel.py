@@ -27,7 +27,7 @@ class MultiLabel(SequenceTask):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if self.scores and self.label:
-            self._classes = Classes(self.names, self.table, self.label, self.options.label_map)
+            self._classes = Classes(self.names, self.table, self.label, self.renamings)
             cells = (_items(cell) for block in self.table.blocks() for cell in block.column(self.label or ""))
             self._are_marks = all(
                 len(items) == len(self.names) and {whole_number(spelled(item)) for item in items} <= {0, 1}

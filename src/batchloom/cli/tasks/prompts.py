@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from batchloom.cli.columns import TEXTS, as_list, choose_texts, text_problem, texts_of
+from batchloom.cli.data.nested import how_to_fix
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import ModelError
 from batchloom.cli.options import Options
@@ -74,9 +75,10 @@ class Prompts:
         messages = (as_list(cell) or [None]) if is_conversation else [{"role": "user", "content": cell}]
         for message in messages:
             if not isinstance(message, dict) or any(text_problem(message.get(key)) for key in ("role", "content")):
+                fix = how_to_fix(self.columns[0], None if is_conversation else cell, "--text")
                 raise BatchError(
                     f"{where}: expected text, or messages with a role and a content, in {self.columns[0]!r}, "
-                    f"but found {repr(cell)[:60]}. Fix the row."
+                    f"but found {repr(cell)[:60]}. {fix}"
                 )
         if messages[-1]["role"] == "assistant":
             raise BatchError(f"{where}: the messages end with the assistant's. Move it to a column of its own.")

@@ -47,6 +47,11 @@ class Regression(SequenceTask):
         from torchmetrics.functional import regression
 
         guesses, wanted = as_tensors((result["prediction"], row["label"]) for row, result in answered)
+        if bool(((wanted == 0) | (wanted == 1)).all()):
+            note(
+                "warning: every label is 0 or 1, but mse, mae and loss compare them with the model's raw output. "
+                "If that is a logit, as for a cross-encoder, they mean little: go by spearman."
+            )
         return {
             "mse": float(regression.mean_squared_error(guesses, wanted)),
             "mae": float(regression.mean_absolute_error(guesses, wanted)),

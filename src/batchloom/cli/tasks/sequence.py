@@ -18,12 +18,13 @@ from batchloom.cli.tasks.labels import class_names
 class SequenceTask(Task):
     head, scored = "ForSequenceClassification", ("prediction", "loss")
     usual_labels: Sequence[str] = LABELS
+    takes_pairs = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.label = self.choose_label(self.usual_labels)
         self.texts = choose_texts(self.table, self.options.text or [], self.label)
-        self.names = class_names(self.checkpoint.config, self.options.label_map)
+        self.names = class_names(self.checkpoint.config, self.renamings)
         self.notes = self.stored = ("label",) if self.scores else ()
         self._endings: set[int] = set()
 
@@ -47,9 +48,7 @@ class SequenceTask(Task):
             # A decoder takes the last token that is not its pad id, so that must be an id in which no row ends.
             model.config.pad_token_id = next(id_ for id_ in itertools.count() if id_ not in self._endings)
         axes = {"prediction": ("row",), "score": ("row",), "probabilities": ("row", None)}
-        options = reading_step(model, keep, self.scores, self.read, axes, names=self.names)
-        # XLNet takes the last position, whether or not it is padding.
-        return options | ({"batch_size": 1} if getattr(model.config, "summary_type", None) == "last" else {})
+        return reading_step(model, keep, self.scores, self.read, axes, names=self.names)
 
     def judge(self, row: Row, result: Row) -> Verdict:
         loss, shown = float(result["loss"]), {"label": row["label"], "predicted": result["prediction"]}

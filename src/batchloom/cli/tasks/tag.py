@@ -12,9 +12,11 @@ from seqscore import scoring
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.tags import align_tags
-from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, text_problem
+from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, holds_words, text_problem
+from batchloom.cli.data.nested import how_to_fix
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError
+from batchloom.cli.layouts import refuse_word_rows
 from batchloom.cli.report import tables
 from batchloom.cli.tasks.base import SKIPPED, Row, Setup, Task, Verdict, reading_step
 from batchloom.cli.tasks.entities import OUTSIDE, as_iob2, entities, mentions
@@ -22,7 +24,7 @@ from batchloom.cli.tasks.labels import class_names
 from batchloom.cli.tasks.tag_names import TagNames
 from batchloom.core.errors import BatchError, count
 
-_STARTS = "word_starts"
+_STARTS, _PROSE = "word_starts", "word_source"
 
 
 class Tag(Task):
@@ -39,34 +41,42 @@ class Tag(Task):
         if getattr(self.tokenizer, "add_prefix_space", None) is False:  # Or RoBERTa would see words without spaces.
             self.tokenizer = self.checkpoint.load_tokenizer(add_prefix_space=True)
         table = self.table
+        refuse_word_rows(table, self.options.text, self.options.label, for_tagger=True)
         self.label = self.choose_label(TAGS)
         usual = WORDS if any(map(table.has, WORDS)) else TEXTS
         self.texts = choose_texts(table, self.options.text or [], self.label, usual, pairs=False)
-        self._is_split = self.texts[0].casefold() in WORDS
+        self._is_split = holds_words(self.texts[0])
         self._is_prose = not self.scores and not self._is_split
         self._field = self.texts[0] if self._is_split else "words"
         data_names = table.class_names(self.label) if self.label else None
-        label_map = self.options.label_map
-        self._tags = TagNames(class_names(self.checkpoint.config, label_map), data_names, label_map)
+        self._tags = TagNames(class_names(self.checkpoint.config, self.renamings), data_names, self.renamings)
         self.outputs = ("prediction", "score", *(["entities"] if self._tags.marks_entities else []))
         self.metrics = (*(["f1", "precision", "recall"] if self._tags.marks_entities else []), "accuracy")
         self.stored = (self._field, "tags") if self.scores else (self._field,)
-        self.notes = (*self.stored, _STARTS)
+        self.notes = (*self.stored, _STARTS, _PROSE)
 
     def quoted_columns(self) -> list[str]:
         return [] if self._is_split else self.texts
 
-    def _words(self, cell: Any, where: str) -> list[str]:
+    def warn_of_unused_texts(self) -> None:
+        """Beside words, other columns of text hold such as their parts of speech."""
+        if self._is_prose:
+            super().warn_of_unused_texts()
+
+    def _words(self, cell: Any, where: str) -> tuple[list[str], Row | None]:
+        """The words and, if they were cut from prose, what `entities` needs to quote it."""
         words = as_list(cell)
         if words is None and not text_problem(cell):
             if not self._is_prose:
-                return list(cell.split())
+                return list(cell.split()), None
             made = self.tokenizer(cell, add_special_tokens=False, verbose=False)
             spans = (made.word_to_chars(word) for word in dict.fromkeys(made.word_ids()) if word is not None)
-            return [word for span in spans if (word := cell[span.start : span.end].strip())]
+            offsets = [[span.start, span.end] for span in spans if cell[span.start : span.end].strip()]
+            return [cell[start:end].strip() for start, end in offsets], {"text": cell, "offsets": offsets}
         if found := next(filter(None, map(text_problem, [cell] if words is None else words)), None):
-            raise BatchError(f"{where}: expected words in {self.texts[0]!r}, but found {found}. Fix the row.")
-        return words or []
+            fix = how_to_fix(self.texts[0], cell, "--text")
+            raise BatchError(f"{where}: expected words in {self.texts[0]!r}, but found {found}. {fix}")
+        return words or [], None
 
     def _read_tags(self, cell: Any, words: list[str], where: str) -> list[str]:
         values = as_list(cell)
@@ -84,11 +94,11 @@ class Tag(Task):
     def encode(self, block: Block) -> list[Row | None]:
         sentences = [self._words(cell, block.where(place)) for place, cell in enumerate(block.column(self.texts[0]))]
         cells = block.column(self.label) if self.scores and self.label else None
-        rows = self.tokenise(block, [words or [""] for words in sentences], is_split_into_words=True)
-        for place, (row, words) in enumerate(zip(rows, sentences, strict=True)):
+        rows = self.tokenise(block, [words or [""] for words, _ in sentences], is_split_into_words=True)
+        for place, (row, (words, prose)) in enumerate(zip(rows, sentences, strict=True)):
             word_ids, where = row.pop("word_ids"), block.where(place)
             starts = {word: token for token, word in reversed(list(enumerate(word_ids)))}
-            row |= {self._field: words, _STARTS: [starts.get(word) for word in range(len(words))]}
+            row |= {self._field: words, _PROSE: prose, _STARTS: [starts.get(word) for word in range(len(words))]}
             if cells is not None:
                 row["tags"] = self._read_tags(cells[place], words, where)
             if not words or not word_ids:
@@ -150,7 +160,7 @@ def _read(outputs: Any, batch: Batch, names: Sequence[str], words: str | None) -
     for row, starts in enumerate(batch.meta[_STARTS]):
         tags.append([OUTSIDE if start is None else names[best[row][start]] for start in starts])
         scores.append(torch.tensor([0.0 if start is None else sureness[row][start] for start in starts]))
-    found = {"entities": list(map(entities, batch.meta[words], tags))} if words else {}
+    found = {"entities": list(map(entities, batch.meta[words], tags, batch.meta[_PROSE]))} if words else {}
     return {"prediction": tags, "score": scores, **found}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchloom.batching.names import IGNORE
 from batchloom.cli.tasks.entities import OUTSIDE, as_iob2, marks_entities, split_tag
-from batchloom.cli.tasks.labels import are_unnamed, listed, renamings, spelled, whole_number
+from batchloom.cli.tasks.labels import Renamings, are_unnamed, listed, spelled, whole_number
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError
 
@@ -17,10 +17,10 @@ _SHOWN = 24
 class TagNames:
     """`names` are the model's, by id. `data_names` are a data set's own for its ids, which need not be the same."""
 
-    def __init__(self, names: list[str], data_names: list[str] | None, label_map: list[str] | None) -> None:
+    def __init__(self, names: list[str], data_names: list[str] | None, renamings: Renamings) -> None:
         if data_names is not None and are_unnamed(names) and len(names) == len(data_names):
             names = data_names
-        self.names, self._numbered, self._renamed = names, data_names or names, renamings(label_map)
+        self.names, self._numbered, self._renamed = names, data_names or names, renamings
         self.marks_entities = marks_entities(names)
         self._said = data_names is not None or are_unnamed(names)
         self._by_name = {name.casefold(): name for name in names}
@@ -31,20 +31,22 @@ class TagNames:
     def name_of(self, value: Any) -> str:
         """The tag as the model spells it, if it knows it."""
         text = spelled(value)
-        number = None if text.casefold() in self._by_name or text.casefold() in self._renamed else whole_number(text)
-        if not text or text.startswith("-1") or (number is not None and number >= len(self._numbered)):
-            found = f"the tag {text[:40]!r}" if text else "an empty tag"
+        number = None if text.casefold() in self._by_name or text in self._renamed else whole_number(text)
+        if not text:
+            raise BatchError("an empty tag. Fill it in, or remove the row.")
+        if text.startswith("-1") or (number is not None and number >= len(self._numbered)):
+            found = f"the tag {text[:40]!r}"
             raise BatchError(f"{found}, but the tags are {listed(self._numbered)}. Use their ids or names.")
         if number is not None:
             text = self._numbered[number]
             if not self._said:
                 self._said = True
                 note(f"numbers among the tags are read as the model's ids: {listed(self.names)}")
-        text = self._renamed.get(text.casefold(), text)
+        text = self._renamed.of(text)
         if not self.marks_entities:
             return self._by_name.get(text.casefold(), text)
         letter, kind = split_tag(text)
-        kind = self._renamed.get(kind.casefold(), kind)
+        kind = self._renamed.of(kind)
         return OUTSIDE if kind.upper() in ("", OUTSIDE) else f"{letter}-{self._kinds.get(kind.casefold(), kind)}"
 
     def ids_of(self, tags: list[str]) -> list[int]:
