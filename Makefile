@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
+# Two processes of one thread each: tiny models gain nothing from more threads.
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 VERSIONS := oldest transformers-4
 
 .PHONY: demo test test-models test-versions test-install test-slow lint docs bench
@@ -10,13 +12,15 @@ demo: .venv/installed
 	$(BIN)/batchloom demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL)
 
 test-models: .venv/installed-dev
-	$(BIN)/pytest -q -m real_model
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL) -m real_model
 
 test-versions: .venv/installed-dev $(VERSIONS:%=.venv-%/installed)
-	for venv in $(VERSIONS:%=.venv-%) .venv; do $$venv/bin/pytest -q tests/hosts || exit 1; done
+	for venv in $(VERSIONS:%=.venv-%) .venv; do \
+		OMP_NUM_THREADS=1 $$venv/bin/pytest -q $(IN_PARALLEL) tests/hosts || exit 1; \
+	done
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -q -m install
@@ -52,5 +56,6 @@ bench: .venv/installed
 .venv-%/installed: tests/versions/%.txt pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==2.13.0
-	$(@D)/bin/python -m pip install --quiet --requirement $< --editable '.[datasets,accelerate,lightning]' pytest pytest-timeout
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable '.[datasets,accelerate,lightning]' \
+		pytest pytest-timeout pytest-xdist
 	touch $@

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torchmetrics
 
 import batchloom as bl
+from benchmarks.chart import chart
 from tests.hosts.trainers import arguments
 from tests.support import random_lengths, tiny, token_rows, word_tokenizer
 
@@ -87,3 +88,7 @@ def test_the_troubleshooting_headings_are_our_messages():
     ours = (ROOT / "docs/troubleshooting.md").read_text().partition("## From other libraries")[0]
     for heading in re.findall(r"^### (.*)", ours, re.MULTILINE):
         assert any(heading in text for text in texts), heading
+
+
+def test_the_chart_shows_the_figures_of_the_page():
+    assert (ROOT / "docs/benchmarks.svg").read_text() == chart(), "run: make docs"
