@@ -55,7 +55,14 @@ def test_a_pattern_is_expanded_in_order(save, tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [delimited(), delimited("\t"), json_lines(), json.dumps(rows_of()), as_parquet(), gzip.compress(as_arrow())],
+    [
+        delimited(),
+        delimited("\t"),
+        json_lines(),
+        json.dumps(rows_of()),
+        as_parquet(),
+        gzip.compress(as_arrow(), mtime=0),
+    ],
     ids=range(6),
 )
 def test_standard_input_reads_again_and_leaves_no_file(pipe_in, tmp_path, monkeypatch, content):
@@ -115,7 +122,7 @@ def test_a_file_that_changes_between_passes_is_refused(table, save, content):
         ("a.xlsx", b"PK\x03\x04", {}, "save the sheet as CSV"),
         ("a.csv.zst", b"\x28\xb5\x2f\xfd", {}, "Unpack it"),
         ("a.parquet", "version https://git-lfs", {}, "git lfs pull"),
-        ("a.csv.gz", gzip.compress(delimited().encode())[:-5], {}, "not a whole gzip file"),
+        ("a.csv.gz", gzip.compress(delimited().encode(), mtime=0)[:-5], {}, "not a whole gzip file"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + b"a" * 99, {}, "--format"),
         ("a.csv", "a", {"format": "xml"}, "--format takes one of"),
         ("a.csv", "a", {"encoding": "hex"}, "no text encoding"),
