@@ -1,3 +1,5 @@
+import warnings
+
 import datasets
 import pytest
 
@@ -11,7 +13,10 @@ ROWS = [{**row, "labels": row["input_ids"]} for row in token_rows([n + 1 for n i
 
 
 class Tuner(TrainerMixin, trl.SFTTrainer):
-    pass
+    def evaluate(self):
+        with warnings.catch_warnings():  # Some versions of trl give no logits to recompute the loss from.
+            warnings.filterwarnings("ignore", ".*one at a time")
+            return super().evaluate()
 
 
 def _fine_tune():
@@ -31,7 +36,6 @@ def test_supervised_fine_tuning(ranks):
         assert_close(found, after_one_step(tiny("llama", "ForCausalLM"), ROWS, 1))
 
 
-@pytest.mark.filterwarnings("ignore:the collator joins rows")
 def test_its_own_packs_give_the_loss_of_the_rows_alone():
     rows = datasets.Dataset.from_list(ROWS)
     options = arguments(kind=trl.SFTConfig, bf16=False, packing=True, max_length=40, per_device_eval_batch_size=4)
