@@ -344,3 +344,11 @@ def test_a_small_loss_over_a_large_vocabulary_is_recognised_in_spite_of_rounding
     results = bl.evaluate(None, rows, step=step, batch_size=2, keep="log_prob")
     expected = torch.nn.functional.cross_entropy(logits.double().flatten(0, 1), labels.flatten())
     assert results.metrics["loss"] == pytest.approx(float(expected), abs=1e-4)
+
+
+def test_an_unrecognised_causal_loss_is_weighted_by_the_tokens_that_are_predicted():
+    model, rows = tiny("llama", "ForCausalLM"), [{**row, "labels": row["input_ids"]} for row in token_rows([2, 9, 4])]
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        results = bl.evaluate(model, rows, step=lambda model, batch: {"loss": model(**batch).loss})
+    total = sum(float(alone(model, row).loss) * (len(row["labels"]) - 1) for row in rows)
+    assert results.metrics["loss"] == pytest.approx(total / 12, rel=1e-6)

@@ -72,6 +72,15 @@ def vocabulary_size(model: Any) -> int | None:
     return int(size)
 
 
+def shifts_labels(model: Any) -> bool | None:
+    """Whether its loss leaves out each row's first label, having nothing to predict it from; `None` if unknown."""
+    inner = next(filter(is_transformers_model, model.modules()), None) if isinstance(model, nn.Module) else None
+    if inner is None or (inner is not unwrap(model) and not inner.can_generate()):  # type: ignore[operator]
+        return None
+    is_permuted = config_value(inner, "model_type") in ("xlnet", "xlm")
+    return inner.can_generate() and not (config_value(inner, "is_encoder_decoder") or is_permuted)  # type: ignore[operator]
+
+
 def has_vocabulary_head(model: Any) -> bool:
     get_head = getattr(unwrap(model), "get_output_embeddings", None)
     return get_head is not None and get_head() is not None

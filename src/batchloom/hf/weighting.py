@@ -14,7 +14,7 @@ import torch
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.hosts import swapped
-from batchloom.core.model import is_transformers_model, unwrap
+from batchloom.core.model import shifts_labels
 from batchloom.hf.host import has_own_loss
 
 
@@ -23,7 +23,8 @@ class Counter:
 
     def __init__(self, trainer: Any) -> None:
         self._names, self._device = ("shift_labels", LABELS, *trainer.label_names), trainer.args.device
-        self._shifts, self._is_asked = _shifts_labels(trainer), has_own_loss(trainer)
+        objective, self._is_asked = getattr(trainer.data_collator, "objective", None), has_own_loss(trainer)
+        self._shifts = bool(objective.shift) if isinstance(objective, Objective) else shifts_labels(trainer.model)
 
     def scored(self, batch: Mapping[str, Any]) -> int:
         name = next((name for name in self._names if torch.is_tensor(batch.get(name))), None)
@@ -38,17 +39,6 @@ class Counter:
     def num_items(self, count: int) -> torch.Tensor | None:
         """The user's own loss may need `num_items_in_batch`. Without it, a model takes the mean by itself."""
         return torch.tensor(max(count, 1), device=self._device) if self._is_asked else None
-
-
-def _shifts_labels(trainer: Any) -> bool | None:
-    """Whether the loss leaves out each row's first label, having nothing to predict it from; `None` if unknown."""
-    if isinstance(objective := getattr(trainer.data_collator, "objective", None), Objective):
-        return bool(objective.shift)
-    model = next(filter(is_transformers_model, trainer.model.modules()), None)
-    if model is None or (model is not unwrap(trainer.model) and not model.can_generate()):
-        return None
-    is_permuted = model.config.model_type in ("xlnet", "xlm")
-    return model.can_generate() and not (getattr(model.config, "is_encoder_decoder", False) or is_permuted)
 
 
 def shares_of(trainer: Any, counter: Counter, batches: Sequence[Any]) -> dict[int, tuple[torch.Tensor | None, float]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from batchloom.batching.batch import Batch
+from batchloom.core.model import shifts_labels
 from batchloom.core.tree import Path
 from batchloom.results.chunk import PREDICTIONS, TARGETS
 from batchloom.running.cpu_kernels import quick_kernels
@@ -62,7 +63,7 @@ class Engine:
     ) -> None:
         """With `language`, that runs in place of `step`."""
         self.model, self.step, self.request, self.transfer = model, step, request, transfer
-        self.objective, self.language = objective, language
+        self.objective, self.language, self._shifts = objective, language, bool(shifts_labels(model))
         # A step of decoding has too few positions to gain from them.
         self._kernels = contextlib.nullcontext if isinstance(step, Generate) else quick_kernels(model)
 
@@ -83,7 +84,7 @@ class Engine:
                 returned, terms = self.language(self.model, moved)
         outputs = {name: value for name, value in named_outputs(returned).items() if not is_empty(value)}
         if request.wants_loss and self.language is None:
-            terms = loss_terms(returned, outputs, moved, request.loss, self.objective)
+            terms = loss_terms(returned, outputs, moved, request.loss, self.objective, self._shifts)
 
         wanted: dict[Path, Any] = {}
         kept, scored = {}, {}

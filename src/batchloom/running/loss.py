@@ -28,7 +28,12 @@ OWN, GIVEN, SCORED = "own", "given", "scored"
 
 
 def loss_terms(
-    returned: Any, outputs: Mapping[str, Any], batch: Batch, function: LossFunction | None, objective: Any
+    returned: Any,
+    outputs: Mapping[str, Any],
+    batch: Batch,
+    function: LossFunction | None,
+    objective: Any,
+    shifts: bool = False,
 ) -> Terms:
     """On the device, without waiting for it: the model's own loss, and each known loss that the shapes allow."""
     if function is not None:
@@ -41,6 +46,8 @@ def loss_terms(
     real = _real_labels(batch) if declared is None else declared != IGNORE
     if own is not None:
         terms[SCORED] = real
+        if shifts and declared is None and real.ndim == 2 and not terms[OWN].ndim:  # A row's first label is no target.
+            terms[SCORED] = real & (torch.arange(real.shape[1], device=real.device) > 0)
     if torch.is_tensor(logits) and logits.is_floating_point():
         logits = logits.unsqueeze(0) if logits.ndim == 0 else logits
         labels, real = labels.to(logits.device), real.to(logits.device)
