@@ -87,7 +87,7 @@ def _resume(folder):
     # transformers 4 loads a CPU rank's optimiser to "cpu:0", which torch does not know.
     torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     options = {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps"}
-    options |= {"eval_steps": 1, "load_best_model_at_end": True, "greater_is_better": False}
+    options["eval_steps"] = 1
     return [
         trained(
             Trainer,
@@ -107,6 +107,30 @@ def test_resuming_in_the_second_epoch(tmp_path):
     for unbroken, resumed in on_two(_resume, tmp_path):
         assert 6 < len(list(tmp_path.glob("checkpoint-*"))) < 12
         assert torch.equal(unbroken, resumed)
+
+
+def _stop_early(folder):
+    # The best step is not the last, whose folder a rank may look for before the first rank has made it.
+    scores, snapshots, model = iter([0.1, 0.9, 0.2, 0.3]), [], classifier()
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 9}
+    found = trained(
+        Trainer,
+        model,
+        arguments(folder, load_best_model_at_end=True, metric_for_best_model="score", **options),
+        bl.Collator(),
+        ROWS,
+        eval_dataset=ROWS,
+        compute_metrics=lambda _: snapshots.append(weights(model)) or {"score": next(scores)},
+        callbacks=[tf.EarlyStoppingCallback(2)],
+        max_tokens=40,
+    )
+    return found, snapshots
+
+
+def test_early_stopping_and_the_best_model(tmp_path):
+    for found, snapshots in on_two(_stop_early, tmp_path):
+        assert len(snapshots) == 4
+        assert torch.equal(found, snapshots[1])
 
 
 def _gathering_subclass():
