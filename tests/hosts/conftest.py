@@ -3,7 +3,8 @@ import pytest
 from tests.distributed import ranks
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def stop_ranks():
+    """The hosts leave settings behind in a rank's process, which other tests must not meet."""
     yield
     ranks.stop()
