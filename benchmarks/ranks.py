@@ -14,7 +14,7 @@ import batchloom as bl
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.loading.plan import Budget, Plan
-from batchloom.loading.sizes import Ruler
+from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import IndexedRows
 from benchmarks import harness
 from benchmarks.harness import race, report
@@ -59,7 +59,7 @@ def gathering():
 def overheads():
     race("The ranks agreeing", {"one status": Lockstep(Ranks()).settle}, rounds=5, calls=200)
     sizes = np.stack([np.ones(4096000, np.int64), np.random.default_rng(0).integers(8, 512, 4096000)], axis=1)
-    plan = Plan(IndexedRows([]), Ruler(bl.Collator(), None), Budget(16384, None), sort=True, order="probe")
+    plan = Plan(IndexedRows([]), RowSizer(bl.Collator(), None), Budget(16384, None), sort=True, order="probe")
     race("Planning the window of 1,000 ranks", {"4,096,000 rows": lambda: plan.group(sizes)}, rounds=3)
 
 

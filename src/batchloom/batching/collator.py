@@ -108,9 +108,9 @@ class Collator:
                 f"pack=True is for causal models; rows would see each other under {type(objective).__name__}."
             )
         self.fields = dict.fromkeys(getattr(self.objective, "meta_fields", ()), Field(meta=True)) | self.fields
-        self.meet(model)
+        self.bind_model(model)
 
-    def meet(self, model: Any) -> None:
+    def bind_model(self, model: Any) -> None:
         """Let the objective learn about the model, and refuse a model that cannot take this collator's packs."""
         if isinstance(self.objective, Objective):
             self.objective = self.objective.bound(self.tokenizer, unwrap(model))

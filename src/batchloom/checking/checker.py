@@ -26,7 +26,7 @@ from batchloom.core.errors import BatchError, BatchWarning
 from batchloom.core.layout import Bools, Ints
 from batchloom.core.tree import Path, is_under, name_of
 from batchloom.loading.plan import Budget
-from batchloom.loading.sizes import Ruler
+from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import ArrowRows, IndexedRows
 
 _MOST_FIELDS = 4096
@@ -43,9 +43,9 @@ class Checker:
         self._fields: Mapping[str, Field] = collator.fields if self._is_collator else {}
         self._max_length: int | None = collator.max_length if self._is_collator else None
         self._trial = Trial(collator, limits, batch_size, self.findings)
-        self._ruler = Ruler(Collator(fields=self._fields), None)
+        self._sizer = RowSizer(Collator(fields=self._fields), None)
         ways = [(Budget(None, batch_size), False), (Budget(max_tokens, None), False), (Budget(max_tokens, None), True)]
-        multiple = Ruler(collator, None).multiple
+        multiple = RowSizer(collator, None).multiple
         self._planners = [Planner(budget, packs, multiple, window) for budget, packs in ways]
         self._logs: dict[Path, FieldLog] = {}
         self._field_lists: dict[tuple[Path, ...], int] = {}
@@ -78,7 +78,7 @@ class Checker:
             collated = self._trial.run(rows, first_row, groups, costs, self._shapes(measures, codes, len(rows)))
         self._note_cut(first_row, collated.cut, measures)
         self._note_empty(first_row, collated)
-        sizes = self._ruler.measure((IndexedRows if isinstance(named, list) else ArrowRows)(named), 0, len(named), 0)
+        sizes = self._sizer.measure((IndexedRows if isinstance(named, list) else ArrowRows)(named), 0, len(named), 0)
         self._count_lengths(sizes, measures.get((IDS,)), collated)
         self._plan(sizes, collated)
 

@@ -10,7 +10,7 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.placement import round_up
 from batchloom.core.layout import Array, offsets_of
 from batchloom.loading.plan import Budget, Plan
-from batchloom.loading.sizes import Ruler
+from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import IndexedRows
 
 _FIXED_BATCHES_AT_A_TIME = 1024
@@ -36,8 +36,8 @@ class Planner:
     def __init__(self, budget: Budget, packs: bool, multiple: int, window: int | None) -> None:
         options = f"batch_size={budget.max_rows}" if budget.max_rows else f"max_tokens={budget.max_tokens}"
         self._padding = Padding(f"{options}, pack=True" if packs else options)
-        ruler = Ruler(Collator(pack=packs, multiple_of=multiple), None)
-        self._plan = Plan(IndexedRows([]), ruler, budget, sort=budget.max_tokens is not None, order="probe")
+        sizer = RowSizer(Collator(pack=packs, multiple_of=multiple), None)
+        self._plan = Plan(IndexedRows([]), sizer, budget, sort=budget.max_tokens is not None, order="probe")
         self._packs, self._multiple = packs, multiple
         self._window = budget.max_rows * _FIXED_BATCHES_AT_A_TIME if budget.max_rows else window
         self._waiting: list[Array] = []

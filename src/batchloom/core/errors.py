@@ -1,4 +1,4 @@
-"""The one error type and the one warning type."""
+"""The one error type, the one warning type, and how their messages name options and rows."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import json
 import sys
 import warnings
 from collections.abc import Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 _WORKER_MARK = "\n[batchloom] "
@@ -63,6 +64,29 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, BatchWarning, stacklevel=level)
+
+
+class Wording:
+    """How a message names what the user can change or look up. The command line has a subclass, for its flags."""
+
+    def option(self, name: str, value: object) -> str:
+        return f"{name}=" if value is None else f"{name}={value!r}"
+
+    def row(self, row: int) -> str:
+        return f"dataset row {row}"
+
+
+wording: ContextVar[Wording] = ContextVar("wording", default=Wording())  # noqa: B039
+
+
+def option(name: str, value: object = None) -> str:
+    """`option("overwrite", True)` is `overwrite=True` in Python, and `--overwrite` on the command line."""
+    return wording.get().option(name, value)
+
+
+def dataset_row(row: int) -> str:
+    """`dataset row 17` in Python, and a file's name and line on the command line."""
+    return wording.get().row(row)
 
 
 def require_positive(**options: int | None) -> None:

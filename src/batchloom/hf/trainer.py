@@ -83,7 +83,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         streams = is_stream(self.train_dataset)
         if isinstance(collator, Collator):
             collator = copy.copy(collator)
-            collator.meet(self.model)
+            collator.bind_model(self.model)
         if self.max_tokens is not None or isinstance(collator, Collator):
             feed = Feed(self, loader, self.train_dataset)
             rows, filtered = feed.narrowed(), Filtered(collator, feed)

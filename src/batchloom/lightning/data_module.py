@@ -98,7 +98,7 @@ class DataModule(LightningDataModule):
         rows, collator = self._rows("train"), self.collator
         if isinstance(collator, Collator) and collator.packing is not None:
             collator = copy.copy(collator)
-            collator.meet(_inner_model(self.trainer))
+            collator.bind_model(_inner_model(self.trainer))
         return TrainingBatches(self._loader(rows, collator, shuffle=self.shuffle, seed=self.seed), self.trainer)
 
     def val_dataloader(self) -> Any:

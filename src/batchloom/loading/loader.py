@@ -14,7 +14,7 @@ from batchloom.core.errors import BatchError, require_positive
 from batchloom.loading.fetching import CollateWithIds, RowFetcher, informed
 from batchloom.loading.plan import Budget, Job, Plan
 from batchloom.loading.shards import own_jobs, place_among_ranks
-from batchloom.loading.sizes import Lengths, Ruler, check_lengths
+from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
 from batchloom.loading.sources import Stream, open_source
 from batchloom.loading.watch import Watch
 
@@ -66,7 +66,7 @@ def loader(
     collator = informed(collator, source)
     plan = Plan(
         source,
-        Ruler(collator, lengths),
+        RowSizer(collator, lengths),
         Budget(max_tokens, batch_size),
         sort=max_tokens is not None if sort is None else sort,
         order="shuffled" if shuffle else "input",

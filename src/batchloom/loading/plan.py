@@ -16,7 +16,7 @@ from batchloom.core.layout import Ints, offsets_of
 from batchloom.core.tree import Path
 from batchloom.loading.best_fit import best_fit
 from batchloom.loading.fetching import informed
-from batchloom.loading.sizes import Ruler
+from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import ArrowRows, IndexedRows, Source, Stream
 
 STREAM_WINDOW_ROWS = 1024
@@ -90,7 +90,7 @@ class Plan:
     """The batches of one pass over a source. The same options and epoch always give the same batches.
 
     Args:
-        budget: The budget, or a function that chooses it once the ruler has seen the first rows.
+        budget: The budget, or a function that chooses it once the sizer has seen the first rows.
         order: Of the batches in a window: "shuffled"; "input", by their earliest row; or "probe", which is the shortest
             batch, where probing is cheap, and then the rest from the longest down, so that memory is reused.
         window: How many consecutive rows are planned together, or a function asked before each window.
@@ -99,15 +99,15 @@ class Plan:
     def __init__(
         self,
         source: Source,
-        ruler: Ruler,
-        budget: Budget | Callable[[Ruler], Budget],
+        sizer: RowSizer,
+        budget: Budget | Callable[[RowSizer], Budget],
         *,
         sort: bool,
         order: str,
         seed: int = 0,
         window: int | Callable[[], int] | None = None,
     ) -> None:
-        self.source, self.ruler, self.budget = source, ruler, budget
+        self.source, self.sizer, self.budget = source, sizer, budget
         self.sort, self.order, self.seed = sort, order, seed
         self.window = window or (STREAM_WINDOW_ROWS if isinstance(source, Stream) else None)
         self._all_sizes: Ints | None = None
@@ -118,7 +118,7 @@ class Plan:
         return chain.from_iterable(self.jobs_by_window(epoch))
 
     def jobs_by_window(self, epoch: int) -> Iterator[Iterator[Job]]:
-        random, collator = self._random(epoch), self.ruler.collator
+        random, collator = self._random(epoch), self.sizer.collator
         for ids, sizes, held in self._windows(random):
             collator = informed(collator, held)
             yield (Job.of(ids, places, held, collator) for places in self.group(sizes, random))
@@ -143,7 +143,7 @@ class Plan:
             "seed": self.seed,
             "sort": self.sort,
             "window": self.window,
-            "pack": self.ruler.packs and self.ruler.multiple,
+            "pack": self.sizer.packs and self.sizer.multiple,
             "rows": None,
         }
         if isinstance(self.source, IndexedRows):
@@ -187,12 +187,12 @@ class Plan:
     def sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Ints:
         if not self.sort and isinstance(self.budget, Budget) and self.budget.max_tokens is None:
             return np.ones((stop - start, 2), np.int64)
-        return self.ruler.measure(rows, start, stop, first_id)
+        return self.sizer.measure(rows, start, stop, first_id)
 
     def group(self, sizes: Ints, random: np.random.Generator | None = None) -> list[Ints]:
         if not isinstance(self.budget, Budget):
-            self.budget = self.budget(self.ruler)
-        if self.budget.max_tokens is not None and not self.ruler.can_measure:
+            self.budget = self.budget(self.sizer)
+        if self.budget.max_tokens is not None and not self.sizer.can_measure:
             raise BatchError(
                 "max_tokens needs each row's length, but the rows hold no sequence of numbers. "
                 "Tokenise them first, pass lengths=, or use batch_size=."
@@ -200,13 +200,13 @@ class Plan:
         places: Any = np.arange(len(sizes))
         if random is not None and isinstance(self.source, Stream):
             places = random.permutation(places)
-        packs = self.ruler.packs and self.budget.max_tokens is not None
+        packs = self.sizer.packs and self.budget.max_tokens is not None
         if self.sort or packs:
             # Stable, so rows of one length stay in their shuffled order and meet other rows each epoch.
             keys = sizes[places, 0] * (sizes[:, 1].max() + 1) + sizes[places, 1]
             places = places[np.argsort(-keys, kind="stable")]
         if packs:
-            order, bounds = self.budget.pack(sizes[places, 1], self.ruler.multiple)
+            order, bounds = self.budget.pack(sizes[places, 1], self.sizer.multiple)
             places = places[order]
         else:
             bounds = self.budget.cut(sizes[places])

@@ -26,7 +26,7 @@ Lengths = str | Sequence[int] | Callable[[Mapping[str, Any]], int] | None
 _TOKEN_FIELDS = (IDS, LABELS, "decoder_input_ids")
 
 
-class Ruler:
+class RowSizer:
     """Measures rows as `(sequences, length)`: a row of three choices, the longest of 20 tokens, is `(3, 20)`."""
 
     def __init__(self, collator: Any, lengths: Lengths, new_tokens: int = 0, copies: int = 1) -> None:

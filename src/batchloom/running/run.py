@@ -19,7 +19,7 @@ from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.models import ShardedWeights, fsdp_modules, without_ddp
 from batchloom.loading.fetching import RowFetcher, informed
 from batchloom.loading.plan import Budget, Job, Plan
-from batchloom.loading.sizes import Lengths, Ruler, check_lengths
+from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.loading.watch import Watch
 from batchloom.results.chunk import Chunk
@@ -59,9 +59,9 @@ def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def default_budget(device: torch.device, threads: int, ruler: Ruler, generates: bool) -> Budget:
+def default_budget(device: torch.device, threads: int, sizer: RowSizer, generates: bool) -> Budget:
     """On a CPU, batches that outgrow its caches are slower; a GPU needs far more to be busy."""
-    if not ruler.saw_tokens:
+    if not sizer.saw_tokens:
         return Budget(None, 32 if device.type == "cpu" else 128)
     if generates:  # Each step of decoding reads all the weights for one token a row, so it pays to have many rows.
         return Budget(8192 if device.type == "cpu" else 65536, None)
@@ -129,10 +129,10 @@ class Run:
         given = options.max_tokens is not None or options.batch_size is not None
         self.plan = Plan(
             self.source,
-            Ruler(self.collator, options.lengths, *growth),
+            RowSizer(self.collator, options.lengths, *growth),
             Budget(options.max_tokens, options.batch_size)
             if given
-            else lambda ruler: default_budget(device, threads, ruler, bool(growth)),
+            else lambda sizer: default_budget(device, threads, sizer, bool(growth)),
             sort=options.batch_size != 1,
             order="probe" if window is None else "input",
             window=window,

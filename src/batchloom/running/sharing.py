@@ -70,7 +70,7 @@ class Sharing:
 
     def windows(self, done: Bools | None) -> Iterator[list[Job]]:
         """This rank's batches of each window. All ranks get the same number of windows."""
-        source, start, collator = self._plan.source, 0, self._plan.ruler.collator
+        source, start, collator = self._plan.source, 0, self._plan.sizer.collator
         reader = source.open() if isinstance(source, Stream) else None
         while True:
             wanted = self._window_rows()
@@ -124,11 +124,11 @@ class Sharing:
             raise
         if self._sharded:
             return sizes
-        ruler = self._plan.ruler
+        sizer = self._plan.sizer
         parts = self._lockstep.exchange(
-            [bytes([ruler.saw_tokens, ruler.can_measure]), sizes.reshape(-1).view(np.uint8)]
+            [bytes([sizer.saw_tokens, sizer.can_measure]), sizes.reshape(-1).view(np.uint8)]
         )
-        ruler.saw_tokens, ruler.can_measure = (any(part[flag] for part in parts) for flag in (0, 1))
+        sizer.saw_tokens, sizer.can_measure = (any(part[flag] for part in parts) for flag in (0, 1))
         return np.concatenate([part[2:] for part in parts]).view(np.int64).reshape(-1, 2)
 
     def _deal(self, batches: list[Ints], sizes: Ints) -> list[Ints]:
@@ -137,7 +137,7 @@ class Sharing:
         if len(set(self._lockstep.share(plan))) > 1:
             raise BatchError("the ranks planned different batches. Pass the same options and collator on every rank.")
         costs = [len(places) * max(int(sizes[places].max(0).prod()), 1) for places in batches]
-        if self._plan.ruler.packs:
+        if self._plan.sizer.packs:
             costs = [int(sizes[places, 1].sum()) for places in batches]
         mine = []
         for index in sorted(range(len(batches)), key=lambda index: -costs[index]):

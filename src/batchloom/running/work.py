@@ -61,7 +61,7 @@ def for_evaluation(collator: Any, model: Any) -> Any:
         return collator
     collator = copy.copy(collator)
     collator.padding_side = "right"
-    collator.meet(model)
+    collator.bind_model(model)
     if isinstance(collator.objective, Objective):
         collator.objective = collator.objective.for_evaluation()
     collator.pad_id = pad_id_for(model, collator.pad_id)
