@@ -300,22 +300,6 @@ def test_the_temporary_store_lasts_as_long_as_the_results(tmp_path, monkeypatch)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_version_1_folder_opens_whole():
-    results = bl.Results.open(HERE / "version-1")
-    assert plain(list(results)) == [
-        {
-            "layers": [[[1.5, 131072.0]] * n] * 2,
-            "pairs": [[a == b for b in range(n)] for a in range(n)],
-            "name": f"é{n}",
-            "info": {"tags": ["a"] * n},
-            "loss": float(n),
-        }
-        for n in (2, 1, 3)
-    ]
-    assert (results[0]["layers"][1].dtype, results[0]["pairs"].dtype) == (torch.bfloat16, torch.bool)
-    assert results.metrics == {"loss": 2.0, "rows": 3}
-
-
 def test_a_newer_version_is_refused_by_name(out):
     evaluate(out, data=ROWS[:3])
     (out / "manifest.json").write_text(json.dumps({**json.loads((out / "manifest.json").read_text()), "version": 2}))

@@ -1,0 +1,125 @@
+"""The jobs whose folders are kept in `version-1`, as commit 3e35146 wrote them.
+
+To make them again, put that commit's `src` first on `PYTHONPATH` and run `python -m tests.stored.jobs`.
+"""
+
+import json
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+import torchmetrics
+import transformers as tf
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+import batchloom as bl
+from tests.cli.commands import run, save
+from tests.support import Pooler, a_class, random_lengths, tiny, token_rows, word_tokenizer
+
+FOLDER = Path(__file__).parent / "version-1"
+LENGTHS = random_lengths(40, 12)
+ROWS = token_rows(LENGTHS, label=a_class, name=lambda rng, n: f"é{n}")
+
+
+def pooler(name="pooler"):
+    model = Pooler()
+    model.load_state_dict(torch.load(FOLDER / f"{name}.pt"))
+    return model
+
+
+def pretrained(name, head):
+    return getattr(tf, f"AutoModel{head}").from_pretrained(FOLDER / name)
+
+
+def classify(out, data=ROWS, **options):
+    metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=3)}
+    defaults = {"model": pooler(), "keep": ["logits", "states", "name", "loss"], "metrics": metrics, "batch_size": 4}
+    collator = bl.Collator(fields={"name": bl.Field(meta=True)})
+    return bl.evaluate(data=data, collator=collator, out=out, **{**defaults, **options})
+
+
+def with_a_teacher(out, temperature=2.0):
+    teacher = pooler("teacher")
+
+    @torch.no_grad()
+    def step(model, batch):
+        inputs = batch["input_ids"], batch["attention_mask"]
+        return {"gap": (model(*inputs)["logits"] - teacher(*inputs)["logits"]) / temperature}
+
+    return bl.evaluate(pooler(), ROWS, step=step, keep=["gap"], batch_size=4, out=out)
+
+
+def perplexity(out, objective=None):
+    collator = bl.Collator(objective=objective or bl.CausalLM())
+    return bl.evaluate(pretrained("gpt2", "ForCausalLM"), token_rows(LENGTHS), collator, batch_size=4, out=out)
+
+
+def generate(out, new_tokens=3):
+    model, step = pretrained("gpt2", "ForCausalLM"), bl.Generate(new_tokens)
+    return bl.evaluate(model, token_rows(LENGTHS), step=step, keep=["sequences"], batch_size=4, out=out)
+
+
+def mean_over_padding(out):
+    """3e35146 warned of this step, and stored its wrong values."""
+
+    def step(model, batch):
+        return model(batch["input_ids"])["states"].mean(1)
+
+    return bl.evaluate(pooler(), ROWS, step=step, keep=["output"], batch_size=4, out=out)
+
+
+def command(out):
+    return run("evaluate", FOLDER / "bert", FOLDER / "reviews.jsonl", "--out", out, "--batch-size", 4, "--json")
+
+
+def loader():
+    return bl.loader(ROWS, max_tokens=30, shuffle=True, seed=3)
+
+
+HALF_FINISHED = {
+    "half-classify": classify,
+    "half-stream": lambda out: classify(out, iter(ROWS)),
+    "half-teacher": with_a_teacher,
+    "half-perplexity": perplexity,
+    "half-generate": generate,
+    "half-leaking": mean_over_padding,
+    "half-command": command,
+}
+
+
+@contextmanager
+def _interrupted(passes):
+    def count(module, _):
+        nonlocal passes
+        passes -= isinstance(module, (Pooler, tf.GPT2LMHeadModel, tf.BertForSequenceClassification))
+        if passes < 0:
+            raise KeyboardInterrupt
+
+    with register_module_forward_pre_hook(count), suppress(KeyboardInterrupt):
+        yield
+
+
+if __name__ == "__main__":
+    for name in ("finished", *HALF_FINISHED):
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
+    for seed, name in enumerate(("pooler", "teacher")):
+        torch.manual_seed(seed)
+        torch.save(Pooler().state_dict(), FOLDER / f"{name}.pt")
+    tiny("gpt2", "ForCausalLM").save_pretrained(FOLDER / "gpt2")
+    save(FOLDER / "bert", "bert", "ForSequenceClassification", word_tokenizer())
+    reviews = [{"text": " ".join("ab"[n % 2] * (1 + k % 3) for k in range(n)), "label": n % 2} for n in LENGTHS]
+    (FOLDER / "reviews.jsonl").write_text("".join(json.dumps(row) + "\n" for row in reviews))
+
+    classify(FOLDER / "finished")
+    for name, job in HALF_FINISHED.items():
+        with _interrupted({"half-teacher": 12, "half-generate": 18}.get(name, 7)):
+            job(FOLDER / name)
+
+    batches = loader()
+    batches.set_epoch(2)
+    rest = iter(batches)
+    for _ in range(5):
+        next(rest)
+    state = batches.state_dict()
+    (FOLDER / "loader.json").write_text(json.dumps({"state": state, "rest": [batch.row_ids for batch in rest]}))
