@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import batchloom as bl
-from batchloom.batching.plain import PlainRows
-from batchloom.batching.plain_values import NotPlainError, read_plain
-from batchloom.batching.prepared import PreparedTable
+from batchloom.batching.collator import PreparedTable
+from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain
 from batchloom.core.tree import walk
 from tests.support import a_class, a_target, plain, random_nested_rows, tags, token_rows
 
@@ -98,7 +97,7 @@ def test_an_arrow_tensor_column_keeps_its_shape():
 
 
 def nearly_plain(seed):
-    """Rows and a collator that the short way takes more often than not."""
+    """Rows and a collator that the fast path takes more often than not."""
     rng = random.Random(seed)
     makers = {
         "attention_mask": rng.choice([lambda rng, n: [1] * n, lambda rng, n: [rng.randrange(2) for _ in range(n)]]),
@@ -134,7 +133,7 @@ def assert_same_batch(found, expected, seed):
     assert described(found) == described(expected), seed
 
 
-def test_the_short_way_gives_the_general_ways_batch():
+def test_the_fast_path_gives_the_general_paths_batch():
     took_it = 0
     for seed in SEEDS:
         _, rows, collator = nearly_plain(seed)

@@ -107,7 +107,7 @@ MUTATIONS = {
         "distributed/test_evaluate.py::test_any_number_of_ranks_equals_the_one_row_reference",
     ),
     "ranks: batches left over from a window are dropped": (
-        "loading/shards.py",
+        "loading/loader.py",
         "[*left_over, *window]",
         "window",
         "distributed/test_training.py::test_equal_steps_each_row_once_and_fillers_only_where_splitting_cannot_do",

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from batchloom.batching.column import Column, numbers_column, row_of
+from batchloom.batching.column import Column, numbers_column
+from batchloom.batching.field import meta_advice
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array, Ints, Layout
 
@@ -79,9 +80,8 @@ def read_array(array: pa.Array) -> Column:
         if array.null_count:
             first = int(array.is_null().to_numpy(zero_copy_only=False).argmax())
             raise BatchError(
-                "holds None inside a list, where a number is expected. "
-                "Fix the row, or keep the field from the model with Field(meta=True).",
-                position=row_of(Layout.from_levels(num_rows, levels), first),
+                f"holds None inside a list, where a number is expected. {meta_advice()}",
+                position=Layout.from_levels(num_rows, levels).row_of(first),
             )
     layout = Layout.from_levels(num_rows, levels)
     return numbers_column(_numbers(array, layout), layout)
@@ -93,8 +93,8 @@ def _numbers(array: pa.Array, layout: Layout) -> Array:
     values: Array = array.to_numpy(zero_copy_only=False)
     if values.dtype == np.uint64 and values.max() >= 2**63:
         raise BatchError(
-            "an integer does not fit in 64 bits. Fix the row, or keep the field from the model with Field(meta=True).",
-            position=row_of(layout, int((values >= 2**63).argmax())),
+            f"an integer does not fit in 64 bits. {meta_advice()}",
+            position=layout.row_of(int((values >= 2**63).argmax())),
         )
     # `astype` copies, so that editing the batch cannot edit the table.
     return values.astype({"b": bool, "f": np.float64}.get(values.dtype.kind, np.int64))

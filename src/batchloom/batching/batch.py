@@ -9,12 +9,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from batchloom.batching.display import as_picture, as_text
-from batchloom.batching.inference import from_mask, like_tokens
+from batchloom.batching.display import Overview, as_picture, as_text
 from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK
 from batchloom.batching.packing import Packing
-from batchloom.batching.placement import Placement
-from batchloom.core.errors import BatchError
+from batchloom.batching.placement import Placement, from_mask, from_positions, like_tokens
+from batchloom.core.errors import BatchError, count
 from batchloom.core.tree import Path, map_leaves, name_of, nest, walk
 
 
@@ -177,10 +176,23 @@ class Batch(dict[str, Any]):
         return batch
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return as_text(self._overview())
 
     def _repr_html_(self) -> str:
-        return as_picture(self)
+        return as_picture(self._overview())
+
+    def _overview(self) -> Overview:
+        # A pack that has lost its side information still shows its rows, by positions that start again.
+        positions, is_bare = self.get("position_ids"), not self.known_placements and MASK not in self
+        pack = from_positions(positions) if is_bare and torch.is_tensor(positions) else None
+        title = [
+            f"Batch of {count(self.num_rows, 'row')}",
+            "packed" if self.packing is not None else "",
+            f"a pack of {len(pack.layout):,}" if pack else "",
+            "a filler" if not self.weight else "",
+            f"{len(self.truncated_rows):,} truncated" if self.truncated_rows else "",
+        ]
+        return Overview(", ".join(filter(None, title)), self, self.meta, self.placements(), pack)
 
     def _map(self, function: Callable[[Path, torch.Tensor], torch.Tensor]) -> Batch:
         batch = self.copy()

@@ -1,4 +1,4 @@
-"""Rows to a batch."""
+"""Rows to a batch: the options, and the choice between the fast path and the general one."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from collections.abc import Callable, Mapping, Set
 from contextvars import ContextVar
 from typing import Any
 
-from batchloom.batching.assembly import assemble
+import numpy as np
+import pyarrow as pa
+
 from batchloom.batching.batch import Batch, Meta
-from batchloom.batching.entries import read_entries
+from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain, without_ones
 from batchloom.batching.field import Field
+from batchloom.batching.general_path import Entry, align, assemble, limit_lengths, mark_packed, read_entries
 from batchloom.batching.isolation import check_isolation
-from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
-from batchloom.batching.packing import Packing, mark_packed
-from batchloom.batching.plain import PlainRows
-from batchloom.batching.plain_values import NotPlainError, read_plain
+from batchloom.batching.packing import Packing
 from batchloom.batching.reading import Rows, check_rows
-from batchloom.batching.sequences import Entry, align, limit_lengths
 from batchloom.core.errors import BatchError, count, require_positive, warn
 from batchloom.core.model import config_value, unwrap
 from batchloom.core.tree import Path
@@ -173,17 +173,20 @@ class Collator:
         return informed
 
     def pad_values(self) -> dict[str, int]:
-        """By field name; others pad with 0. Padding counts as special, or code that reads that mask would take it for
-        text.
-        """
+        """By field name; others pad with 0."""
         ids = self.pad_id
         return {
             IDS: ids,
             "decoder_input_ids": ids,
             LABELS: IGNORE,
-            "special_tokens_mask": 1,
+            "special_tokens_mask": 1,  # With 0, code that reads this mask would take padding for text.
             "token_type_ids": self.pad_type_id,
         }
+
+    def pads_apart_from_tokens(self, name: str) -> bool:
+        """Whether a field that is as long as the tokens may still pad on another side, or to another width."""
+        is_target = name in DECODER or (name == LABELS and getattr(self.objective, "has_decoder", False))
+        return is_target or (name,) in self.not_per_token
 
     def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
         entries, meta = read_entries(rows, self.fields, self.pad_values())
@@ -195,6 +198,31 @@ class Collator:
 def collate(rows: Rows, tokenizer: Any = None, **options: Any) -> Batch:
     """`collate(rows, pad_id=0)` is `Collator(pad_id=0)(rows)`."""
     return Collator(tokenizer, **options)(rows)
+
+
+class PreparedTable:
+    """The fast path for many batches of one Arrow table: it is read once, and a batch is then one gather a field.
+
+    `collate(ids)` equals `collator(table.take(ids))`. Raises `NotPlainError` if the fast path does not apply.
+    """
+
+    def __init__(self, collator: Any, table: pa.RecordBatch) -> None:
+        if type(collator) is not Collator or collator.packing is not None:
+            raise NotPlainError
+        try:
+            columns = read_plain(table, collator.fields)
+        except BatchError:  # The collator will raise it again, for a batch.
+            raise NotPlainError from None
+        self._collator, self._table = collator, table
+        self._rows = PlainRows({name: without_ones(column) for name, column in columns.items()}, collator)
+
+    def collate(self, row_ids: list[int]) -> Batch:
+        ids = np.array(row_ids, np.int64)
+        try:
+            batch = self._rows.batch(ids)
+        except NotPlainError:
+            return self._collator(self._table.take(ids))
+        return self._collator.apply_objective(batch)
 
 
 def _apply(objective: Callable[[Batch], Batch], batch: Batch) -> Batch:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import torch
 
 from batchloom.core.errors import BatchError
@@ -23,10 +22,6 @@ class Column:
     form: Form = "python"
     present: Bools | None = None
     dtype: torch.dtype | None = None  # What the values collate to, if that is not what they are.
-
-
-def row_of(layout: Layout, flat_index: int) -> int:
-    return int(np.searchsorted(layout.offsets(), flat_index, side="right")) - 1
 
 
 def numbers_column(values: Array, layout: Layout) -> Column:
@@ -50,6 +45,6 @@ def cast(ragged: Ragged, dtype: torch.dtype | None) -> Ragged:
         first = int(lost.nonzero()[0])
         raise BatchError(
             f"{dtype} cannot hold the value {values[first].item()}. Fix the row, or choose a dtype with Field(dtype=).",
-            position=row_of(ragged.layout, first),
+            position=ragged.layout.row_of(first),
         )
     return Ragged(converted, ragged.layout)

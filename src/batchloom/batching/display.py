@@ -5,22 +5,19 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 import torch
 
-from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
+from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import count
-from batchloom.core.layout import Ints, Layout, offsets_of
+from batchloom.core.layout import Ints, offsets_of
 from batchloom.core.markup import as_html, tag
 from batchloom.core.text import aligned, shortened
 from batchloom.core.tree import Path, name_of, walk
-
-if TYPE_CHECKING:
-    from batchloom.batching.batch import Batch
 
 _HEADER = ("field", "shape", "dtype", "padding")
 _MOST_FIELDS, _MOST_PICTURES, _MOST_ROWS, _MOST_COLUMNS = 40, 6, 32, 128
@@ -37,12 +34,22 @@ _LEGEND = (
 )
 
 
-def as_text(batch: Batch) -> str:
+class Overview(NamedTuple):
+    """What is shown of a batch. Every tensor that fits `pack` is shown as a pack, whatever its placement says."""
+
+    title: str
+    fields: Mapping[str, Any]
+    meta: Mapping[str, list[Any]]
+    placements: dict[Path, tuple[torch.Tensor, Placement]]
+    pack: Placement | None
+
+
+def as_text(batch: Overview) -> str:
     rows = [cells for cells, _ in _lines(batch)]
-    return "\n".join([_title(batch), *(aligned([_HEADER, *rows]) if rows else ())])
+    return "\n".join([batch.title, *(aligned([_HEADER, *rows]) if rows else ())])
 
 
-def as_picture(batch: Batch) -> str:
+def as_picture(batch: Overview) -> str:
     """Styles are inline and shapes are plain SVG, so that nothing leaks into the notebook or depends on it."""
     cell = "padding:4px 16px 4px 0;text-align:left;vertical-align:top;white-space:nowrap;border:0"
     row_style = "background:none;border-top:1px solid #88888844"
@@ -63,37 +70,15 @@ def as_picture(batch: Batch) -> str:
     ]
     limits = f"Drawn: at most {_MOST_ROWS} rows and {_MOST_COLUMNS} evenly spaced positions." if is_cut else None
     table = tag("table", header, *rows, style="border-collapse:collapse;margin:6px 0;font:inherit;color:inherit")
-    whole = tag("div", tag("b", _title(batch)), table, tag("div", *legend, limits))
+    whole = tag("div", tag("b", batch.title), table, tag("div", *legend, limits))
     whole.set("style", "font:13px system-ui,sans-serif;overflow-x:auto")
     return as_html(whole)
 
 
-def _title(batch: Batch) -> str:
-    notes = [
-        "packed" if batch.packing is not None else "",
-        f"a pack of {len(pack.layout):,}" if (pack := _rebuilt_pack(batch)) else "",
-        "a filler" if not batch.weight else "",
-        f"{len(batch.truncated_rows):,} truncated" if batch.truncated_rows else "",
-    ]
-    return ", ".join(filter(None, [f"Batch of {count(batch.num_rows, 'row')}", *notes]))
-
-
-def _rebuilt_pack(batch: Batch) -> Placement | None:
-    """A pack that has lost its side information still shows its rows, by positions that start again."""
-    positions = batch.get("position_ids")
-    if batch.known_placements or MASK in batch or not torch.is_tensor(positions) or positions.is_meta:
-        return None
-    starts = np.flatnonzero((positions == 0).numpy(force=True))
-    if positions.ndim != 2 or len(positions) != 1 or len(starts) < 2 or starts[0]:
-        return None
-    lengths = np.diff(starts, append=positions.numel())
-    return Placement(Layout(lengths[:, None]), (positions.numel(),), sequence_axis=0, packed=True)
-
-
-def _lines(batch: Batch) -> Iterator[tuple[tuple[str, ...], tuple[Path, torch.Tensor, Placement] | None]]:
+def _lines(batch: Overview) -> Iterator[tuple[tuple[str, ...], tuple[Path, torch.Tensor, Placement] | None]]:
     """The cells of each line of the table, and for a padded field what it takes to draw it."""
-    placements, leaves = batch.placements(), [(path, leaf) for path, leaf in walk(batch, _split) if path]
-    if (pack := _rebuilt_pack(batch)) is not None:
+    placements, leaves = dict(batch.placements), [(path, leaf) for path, leaf in walk(batch.fields, _split) if path]
+    if (pack := batch.pack) is not None:
         placements |= {path: (leaf, pack) for path, leaf in leaves if pack.fits(leaf)}
     for path, leaf in leaves[:_MOST_FIELDS]:
         if not torch.is_tensor(leaf):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from batchloom.batching.names import LABEL_ALIASES, LABELS
-from batchloom.core.errors import BatchError
-from batchloom.core.tree import Path, name_of
+from batchloom.core.errors import BatchError, phrase
+from batchloom.core.tree import Path, is_under, name_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,3 +62,22 @@ def field_for(fields: Mapping[str, Field], path: Path) -> Field:
         if len(path) == 1 and path[0] in LABEL_ALIASES:
             return fields.get(LABELS, DEFAULT_FIELD)
     return DEFAULT_FIELD
+
+
+def wants_numbers(field: Field) -> bool:
+    """Whether it has an option that only makes sense for a tensor."""
+    return not field.meta and replace(field, optional=False) != DEFAULT_FIELD
+
+
+def is_among(name: str, paths: Iterable[Path]) -> bool:
+    """Whether a name in `fields=` applies to any of these paths."""
+    names = (name, *LABEL_ALIASES) if name == LABELS else (name,)
+    return any(is_under(path, known) for path in paths for known in names)
+
+
+def meta_advice() -> str:
+    return f"Fix the row, or keep the field from the model with {phrase('Field(meta=True)')}."
+
+
+def optional_advice() -> str:
+    return f"Fix the row, or allow that with {phrase('Field(optional=True)')}."

@@ -1,4 +1,4 @@
-"""Where each row lies in one of a batch's tensors."""
+"""Where each row lies in one of a batch's tensors, as the collator recorded it or as a mask shows it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.column import Form
+from batchloom.batching.names import DECODER, IGNORE, LABELS
 from batchloom.core.layout import Bools, Ints, Layout
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path
@@ -126,3 +127,47 @@ class Placement:
 
 
 _FIELDS_OF = attrgetter(*(field.name for field in fields(Placement)))
+
+
+def from_mask(mask: torch.Tensor) -> Placement | None:
+    """The placement that a 2-D attention mask describes. Zeros between real tokens count as part of the row."""
+    if mask.ndim != 2 or not mask.numel() or mask.is_meta:
+        return None
+    real = (mask != 0).cpu().numpy()
+    width, filled = real.shape[1], real.any(axis=1)
+    left = bool(real[filled, -1].all() and not real[filled, 0].all())
+    lengths = (width - (real if left else real[:, ::-1]).argmax(axis=1)) * filled
+    return Placement(Layout(lengths.astype(np.int64)[:, None]), (width,), sequence_axis=0, left=left)
+
+
+def from_positions(positions: torch.Tensor) -> Placement | None:
+    """The placement of a pack, if these `position_ids` are one row in which they start again."""
+    if positions.is_meta:
+        return None
+    starts = np.flatnonzero((positions == 0).numpy(force=True))
+    if positions.ndim != 2 or len(positions) != 1 or len(starts) < 2 or starts[0]:
+        return None
+    lengths = np.diff(starts, append=positions.numel())
+    return Placement(Layout(lengths[:, None]), (positions.numel(),), sequence_axis=0, packed=True)
+
+
+def like_tokens(path: Path, tensor: torch.Tensor, tokens: Placement | None) -> Placement:
+    """For a tensor that other code added: the tokens' placement if it starts with their axes, or else no padding."""
+    if tokens is None or path[-1] in DECODER or tensor.is_meta:
+        return Placement.whole(tensor)
+    depth = len(tokens.widths)
+    if tuple(tensor.shape[: depth + 1]) != tokens.shape or (tokens.layout.levels and tensor.ndim > depth + 1):
+        return Placement.whole(tensor)
+    padding = tensor.detach().cpu()[torch.from_numpy(~tokens.mask())]
+    # A decoder's labels can be as wide as the input by chance; then some are real where the input is padding.
+    if path[-1] == LABELS and (padding != IGNORE).any():
+        return Placement.whole(tensor)
+    inner = Layout.uniform(len(tokens.layout), tensor.shape[depth + 1 :]).shapes
+    return tokens.but(
+        layout=Layout(np.hstack([tokens.layout.shapes, inner]), tokens.layout.levels),
+        widths=tuple(tensor.shape[1:]),
+        pad=padding.reshape(-1)[0].item() if padding.numel() else IGNORE if path[-1] == LABELS else 0,
+        present=None,
+        source=None,
+        derived=False,
+    )

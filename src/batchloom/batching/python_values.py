@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import array
+import functools
 import reprlib
-from collections import Counter
-from collections.abc import Sequence
+import struct
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchloom.batching.column import Column, numbers_column, row_of
-from batchloom.batching.number_lists import pack_lists
-from batchloom.core.errors import BatchError
+from batchloom.batching.column import Column, numbers_column
+from batchloom.batching.field import meta_advice
+from batchloom.core.errors import BatchError, ShapeError
 from batchloom.core.layout import Array, Ints, Layout, offsets_of
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import MAX_DEPTH
@@ -23,7 +26,6 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _BOOLS = (bool, np.bool_)
 _INTS = (int, np.integer, *_BOOLS)
 _NUMBERS = (float, np.floating, *_INTS)
-_TO_META = "Fix the row, or keep the field from the model with Field(meta=True)."
 
 
 def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
@@ -32,7 +34,7 @@ def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
     levels: list[Ints] = []
     while items and all(issubclass(kind, _LISTS) for kind in kinds):
         if len(levels) >= MAX_DEPTH:
-            raise BatchError(f"lists nested more than {MAX_DEPTH} deep. {_TO_META}", position=_owner(levels, 0))
+            raise BatchError(f"lists nested more than {MAX_DEPTH} deep. {meta_advice()}", position=_owner(levels, 0))
         levels.append(np.fromiter(map(len, items), np.int64, len(items)))
         if (flat := pack_lists(items)) is not None:
             return numbers_column(
@@ -46,7 +48,7 @@ def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
         return numbers_column(_pack_numbers(items, kinds, layout), layout)
     if kinds == {str}:
         return None
-    if all(issubclass(kind, _ARRAYS) for kind in kinds) and all(map(_is_numeric_array, items)):
+    if all(issubclass(kind, _ARRAYS) for kind in kinds) and all(map(is_numeric_array, items)):
         return _join_arrays(items, levels, len(values))
     return _read_mixed(values)
 
@@ -60,10 +62,12 @@ def _pack_numbers(items: Sequence[Any], kinds: set[type], layout: Layout) -> Arr
         return np.array(items if kinds == {int} else list(map(int, items)), np.int64)
     except OverflowError:
         first = next(index for index, item in enumerate(items) if not -(2**63) <= int(item) < 2**63)
-        raise BatchError(f"an integer does not fit in 64 bits. {_TO_META}", position=row_of(layout, first)) from None
+        raise BatchError(
+            f"an integer does not fit in 64 bits. {meta_advice()}", position=layout.row_of(first)
+        ) from None
 
 
-def _is_numeric_array(value: Any) -> bool:
+def is_numeric_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
 
 
@@ -99,9 +103,9 @@ def _same_depth(shapes: list[tuple[int, ...]], levels: Sequence[Ints]) -> list[t
     usual = next(shape for shape in filled if len(shape) == depth)
     for index, shape in enumerate(shapes):
         if len(shape) != depth and not (shape == (0,) and depth):
-            raise BatchError(
+            raise ShapeError(
                 f"shape {shape}, but others in its batch have shapes such as {usual}, with another number of axes. "
-                + _TO_META,
+                + meta_advice(),
                 position=_owner(levels, index),
             )
     return [shape if len(shape) == depth else (0,) * depth for shape in shapes]
@@ -118,12 +122,12 @@ def _read_mixed(values: Sequence[Any]) -> Column | None:
         odd, usual = (objects, numeric) if len(objects) <= len(numeric) else (numeric, objects)
         raise BatchError(
             f"holds {reprlib.repr(values[odd[0]])}, but others in its batch hold values such as "
-            f"{reprlib.repr(values[usual[0]])}. {_TO_META}",
+            f"{reprlib.repr(values[usual[0]])}. {meta_advice()}",
             position=odd[0],
         )
     for row, found in enumerate(contents):
         if "none" in found:
-            raise BatchError(f"holds None inside a list, where a number is expected. {_TO_META}", position=row)
+            raise BatchError(f"holds None inside a list, where a number is expected. {meta_advice()}", position=row)
 
     rows = []
     for row, value in enumerate(values):
@@ -136,7 +140,7 @@ def _read_mixed(values: Sequence[Any]) -> Column | None:
                 raise _depth_error(plain, row) from None
             return read_values(plain, {list})
     column = _join_arrays(rows, [], len(rows))
-    if not any(map(_is_numeric_array, values)):
+    if not any(map(is_numeric_array, values)):
         column.form = "python"
     return column
 
@@ -144,7 +148,7 @@ def _read_mixed(values: Sequence[Any]) -> Column | None:
 def _contents(value: Any, depth: int) -> set[str]:
     if value is None:
         return {"none"}
-    if isinstance(value, _NUMBERS) or _is_numeric_array(value):
+    if isinstance(value, _NUMBERS) or is_numeric_array(value):
         return {"number"}
     is_list = isinstance(value, _LISTS) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim)
     if not is_list or depth >= MAX_DEPTH:
@@ -159,7 +163,7 @@ def _as_lists(value: Any) -> Any:
 
 
 def _as_array(value: Any) -> Any:
-    if _is_numeric_array(value):
+    if is_numeric_array(value):
         return value
     converted = np.array(_as_lists(value))
     if converted.dtype.kind not in "bif":
@@ -179,5 +183,48 @@ def _depth_error(values: list[Any], fallback: int) -> BatchError:
     usual = Counter(chain.from_iterable(depths)).most_common(1)[0][0]
     row = next((row for row, found in enumerate(depths) if found - {usual}), fallback)
     return BatchError(
-        f"holds {reprlib.repr(values[row])}, but numbers are expected {usual} lists deep. {_TO_META}", position=row
+        f"holds {reprlib.repr(values[row])}, but numbers are expected {usual} lists deep. {meta_advice()}", position=row
     )
+
+
+@functools.lru_cache(maxsize=8192)
+def _packer(length: int, code: str) -> Callable[..., bytes]:
+    return struct.Struct(f"{length}{code}").pack
+
+
+def pack_lists(lists: Sequence[Any]) -> Array | None:
+    """Lists of plain ints or floats in one C call each, or else `None`. Integers may come back in a narrow dtype.
+
+    Every call checks types, so 2.75 is never cut to 2.
+    """
+    first: Any = next(filter(None, lists), [None])[0]
+    if type(first) is int:
+        # The narrower the type, the quicker its converter. Each refuses what does not fit, and the next one is tried.
+        packers = _INT_PACKERS[0 if first in (0, 1) else 1 if first > 0 else 2 :]
+    else:
+        packers = _FLOAT_PACKERS if type(first) is float else []
+    for pack in packers:
+        try:
+            return pack(lists)
+        except (TypeError, ValueError, OverflowError, RuntimeError, struct.error):
+            continue
+    return None
+
+
+def _pack_bytes(lists: Sequence[Any]) -> Array:
+    return np.frombuffer(b"".join(map(bytearray, lists)), np.uint8)
+
+
+def _pack_unsigned(lists: Sequence[Any]) -> Array:
+    unsigned = array.array("I")
+    deque(map(unsigned.fromlist, lists), maxlen=0)
+    return np.frombuffer(unsigned, np.uintc)
+
+
+def _pack_wide(lists: Sequence[Any], code: str) -> Array:
+    return np.frombuffer(bytearray().join([_packer(len(items), code)(*items) for items in lists]), code)
+
+
+_Packers = list[Callable[[Sequence[Any]], Array]]
+_INT_PACKERS: _Packers = [_pack_bytes, _pack_unsigned, functools.partial(_pack_wide, code="q")]
+_FLOAT_PACKERS: _Packers = [functools.partial(_pack_wide, code="d")]

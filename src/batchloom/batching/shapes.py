@@ -9,12 +9,12 @@ import torch
 
 from batchloom.batching.column import Column
 from batchloom.batching.field import Field
-from batchloom.core.errors import BatchError, count
+from batchloom.core.errors import BatchError, ShapeError, count
 from batchloom.core.layout import Array, Bools, Layout
 from batchloom.core.ragged import Ragged
 
 
-def varying_axes(column: Column, field: Field) -> tuple[int, ...]:
+def _varying_axes(column: Column, field: Field) -> tuple[int, ...]:
     ndim = column.ragged.layout.ndim
     if field.vary is None and field.shape is None:
         is_tokens = column.form == "python" and not column.ragged.values.dtype.is_floating_point
@@ -27,23 +27,27 @@ def varying_axes(column: Column, field: Field) -> tuple[int, ...]:
     return tuple(sorted(axes))
 
 
-def settle(column: Column, field: Field) -> tuple[Ragged, tuple[int, ...]]:
+def inside_empty_lists(shapes: Array) -> Bools:
+    """The sizes that are unknown: an empty list says nothing about the axes inside it."""
+    unknown = np.zeros(shapes.shape, bool)
+    unknown[:, 1:] = (np.cumprod(shapes, axis=1)[:, :-1] == 0) & (shapes[:, 1:] == 0)
+    return unknown
+
+
+def check_shapes(column: Column, field: Field) -> tuple[Ragged, tuple[int, ...]]:
     """Check that only the permitted axes vary. Returns the rows and those axes."""
     if field.shape is None and field.vary is None and (ndim := column.ragged.layout.ndim) < 2:
         return column.ragged, (0,) * ndim
     ragged = _deepen(column.ragged, field)
-    vary = varying_axes(Column(ragged, column.form), field)
+    vary = _varying_axes(Column(ragged, column.form), field)
     layout = ragged.layout
     fixed = [axis for axis in range(layout.ndim) if axis not in vary]
     if not fixed:
         return ragged, vary
     _refuse_uneven_lists(layout, fixed)
 
-    # An empty list says nothing about the axes inside it.
     shapes = layout.shapes
-    unknown = np.zeros(shapes.shape, bool)
-    unknown[:, 1:] = (np.cumprod(shapes, axis=1)[:, :-1] == 0) & (shapes[:, 1:] == 0)
-    sizes, unknown = shapes[:, fixed], unknown[:, fixed]
+    sizes, unknown = shapes[:, fixed], inside_empty_lists(shapes)[:, fixed]
     if field.shape is not None:
         expected = np.array([field.shape[axis] for axis in fixed])
     else:
@@ -65,8 +69,7 @@ def _deepen(ragged: Ragged, field: Field) -> Ragged:
     if field.shape is None or layout.ndim == len(field.shape):
         return ragged
     if layout.ndim > len(field.shape) or ragged.values.numel():
-        found = tuple(layout.shapes[0].tolist())
-        raise BatchError(f"shape {found}, but its Field declares {field.shape}. Fix the row or the Field.", position=0)
+        raise _not_as_declared(layout.shapes, 0, field)
     shapes = np.pad(layout.shapes, ((0, 0), (0, len(field.shape) - layout.ndim)))
     return Ragged(ragged.values, Layout(shapes))
 
@@ -85,16 +88,20 @@ def _refuse_uneven_lists(layout: Layout, fixed: list[int]) -> None:
         owners = np.repeat(owners, lengths)
 
 
-def _shape_error(shapes: Array, wrong: Bools, vary: tuple[int, ...], field: Field) -> BatchError:
+def _not_as_declared(shapes: Array, position: int, field: Field) -> ShapeError:
+    problem = f"shape {tuple(shapes[position].tolist())}, but its Field declares {field.shape}."
+    return ShapeError(f"{problem} Fix the row or the Field.", position=position)
+
+
+def _shape_error(shapes: Array, wrong: Bools, vary: tuple[int, ...], field: Field) -> ShapeError:
     position = int(wrong.argmax())
-    found = tuple(shapes[position].tolist())
     if field.shape is not None:
-        problem = f"shape {found}, but its Field declares {field.shape}. Fix the row or the Field."
-        return BatchError(problem, position=position)
+        return _not_as_declared(shapes, position, field)
+    found = tuple(shapes[position].tolist())
     usual, times = Counter(map(tuple, shapes[~wrong].tolist())).most_common(1)[0]
     others = f"{'the other' if times == len(shapes) - 1 else 'another'} {count(times, 'row')}"
     axes = tuple(axis for axis in range(len(found)) if found[axis] != usual[axis] or (field.vary and axis in vary))
-    return BatchError(
+    return ShapeError(
         f"shape {found}, but {others} of its batch {'has' if times == 1 else 'have'} {usual}.\n"
         f"Fix the row, or allow {'that axis' if len(axes) == 1 else 'those axes'} to vary with Field(vary={axes}).",
         position=position,

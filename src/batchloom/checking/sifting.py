@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, ShapeError
 from batchloom.core.layout import Ints
 
 Attempt = Callable[[Ints], Any]
@@ -82,7 +82,7 @@ class ShapeErrors:
 
     def learn(self, failures: Failures, shapes: Ints) -> None:
         for places, error in failures:
-            if isinstance(error, BatchError) and error.position is not None and error.problem.startswith("shape ("):
+            if isinstance(error, ShapeError):
                 self._known.update((row.tobytes(), error) for row in shapes[places])
 
     def recall(self, places: Ints, shapes: Ints) -> tuple[Ints, Failures]:

@@ -1,4 +1,4 @@
-"""The one error type, the one warning type, and how their messages name options and rows."""
+"""The error and warning types, and how their messages name options and rows."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class BatchError(ValueError):
     def __str__(self) -> str:
         where = [] if self.field is None else [f"field {self.field!r}"]
         if self.row is not None:
-            where.append(f"dataset row {self.row}")
+            where.append(dataset_row(self.row))
         elif self.position is not None:
             where.append(f"row {self.position} of the batch")
         text = f"{', '.join(where)}: {self.problem}" if where else self.problem
@@ -52,6 +52,10 @@ class BatchError(ValueError):
         if loading is not None and loading.get_worker_info() is not None:
             text += _WORKER_MARK + json.dumps([self.problem, self.field, self.row, self.position])
         return text
+
+
+class ShapeError(BatchError):
+    """A row is refused for its shapes and not for its values, so every row with the same shapes would be too."""
 
 
 class BatchWarning(UserWarning):
@@ -75,6 +79,9 @@ class Wording:
     def row(self, row: int) -> str:
         return f"dataset row {row}"
 
+    def phrase(self, text: str) -> str:
+        return text
+
 
 wording: ContextVar[Wording] = ContextVar("wording", default=Wording())  # noqa: B039
 
@@ -87,6 +94,11 @@ def option(name: str, value: object = None) -> str:
 def dataset_row(row: int) -> str:
     """`dataset row 17` in Python, and a file's name and line on the command line."""
     return wording.get().row(row)
+
+
+def phrase(text: str) -> str:
+    """Other fixed words that suit Python only, such as `Field(meta=True)`. The command line looks them up whole."""
+    return wording.get().phrase(text)
 
 
 def require_positive(**options: int | None) -> None:

@@ -102,6 +102,10 @@ class Layout:
             offsets = offsets_of(lengths)[offsets]
         return offsets
 
+    def row_of(self, flat_index: int) -> int:
+        """The row that holds this one of the flat values."""
+        return int(np.searchsorted(self.offsets(), flat_index, side="right")) - 1
+
     def take(self, indices: Ints) -> Layout:
         if self.levels is None:
             return Layout(self.shapes[indices])

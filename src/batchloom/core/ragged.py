@@ -125,9 +125,8 @@ def pad_spans(values: Array, starts: Ints, real: Bools, fill: Any, dtype: Any, l
     """
     width = real.shape[1]
     firsts = starts + real.sum(1) - width if left else starts
-    if (left and firsts.item(firsts.argmin()) < 0) or firsts.item(firsts.argmax()) + width > len(
-        values
-    ):  # It would pass an end.
+    # A window would reach past an end of the column.
+    if (left and firsts.item(firsts.argmin()) < 0) or firsts.item(firsts.argmax()) + width > len(values):
         return pad_flat(values[ranges(starts, real.sum(1))], real, fill, dtype)
     padded: Array = windows_of(values, width)[firsts]
     if not fill and values.dtype.kind == "i":

@@ -1,8 +1,10 @@
-"""A `DataLoader` that batches by token budget and resumes in the middle of an epoch."""
+"""A `DataLoader` that batches by token budget, shares the batches among ranks and resumes within an epoch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import heapq
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -11,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from batchloom.batching.collator import Collator
 from batchloom.core.errors import BatchError, require_positive
+from batchloom.distributed.ranks import Ranks
 from batchloom.loading.fetching import CollateWithIds, RowFetcher, informed
 from batchloom.loading.plan import Budget, Job, Plan
-from batchloom.loading.shards import own_jobs, place_among_ranks
 from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
 from batchloom.loading.sources import Stream, open_source
 from batchloom.loading.watch import Watch
@@ -73,11 +75,11 @@ def loader(
         seed=seed,
         window=window,
     )
-    return Loader(plan, collator, place_among_ranks(group) if shard else (0, 1), **options)
+    return Loader(plan, collator, _rank_and_size(group) if shard else (0, 1), **options)
 
 
-class _Jobs:
-    """The loader's `batch_sampler`."""
+class _BatchSampler:
+    """This rank's jobs in one epoch, without the first `skip`."""
 
     def __init__(self, plan: Plan, rank: int, ranks: int) -> None:
         self.plan, self.rank, self.ranks, self.epoch, self.skip = plan, rank, ranks, 0, 0
@@ -86,7 +88,7 @@ class _Jobs:
     def _all(self) -> Iterator[Job]:
         if self.ranks == 1:
             return self.plan.jobs(self.epoch)
-        return own_jobs(map(list, self.plan.jobs_by_window(self.epoch)), self.rank, self.ranks)
+        return _jobs_of_rank(map(list, self.plan.jobs_by_window(self.epoch)), self.rank, self.ranks)
 
     def __iter__(self) -> Iterator[Job]:
         return islice(self._all(), self.skip, None)
@@ -106,7 +108,7 @@ class Loader(DataLoader[Any]):
 
     def __init__(self, plan: Plan, collator: Callable[[Any], Any], place: tuple[int, int], **options: Any) -> None:
         self.collator = collator
-        self._jobs, self._fetcher = _Jobs(plan, *place), RowFetcher(plan.source)
+        self._jobs, self._fetcher = _BatchSampler(plan, *place), RowFetcher(plan.source)
         self._batches_done = 0
         self._resume_from = 0
         # With a generator of its own, starting an epoch draws nothing from the global one, so a resumed run stays in
@@ -173,3 +175,53 @@ class Loader(DataLoader[Any]):
             )
         self.set_epoch(state["epoch"])
         self._batches_done = self._resume_from = state["batches_done"]
+
+
+def _rank_and_size(group: Any) -> tuple[int, int]:
+    """This rank and the number of ranks. Before the process group exists, the launcher's variables have them."""
+    ranks = Ranks(group)
+    if ranks.size == 1 and group is None and "RANK" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+    return ranks.rank, ranks.size
+
+
+def _jobs_of_rank(windows: Iterable[list[Job]], rank: int, size: int) -> Iterator[Job]:
+    """One rank's share of an epoch, in which every rank takes the same number of steps.
+
+    Every rank plans the same batches and takes each `size`-th, so they need not talk.
+    """
+    left_over: list[Job] = []
+    for window in windows:
+        jobs = _split_to_multiple([*left_over, *window], size)
+        whole = len(jobs) - len(jobs) % size
+        yield from jobs[rank:whole:size]
+        left_over = jobs[whole:]
+    if left_over:
+        jobs = _split(left_over, size - len(left_over))
+        if rank >= len(jobs):
+            filler = jobs[-1].only([0])
+            filler.is_filler = True
+        yield jobs[rank] if rank < len(jobs) else filler
+
+
+def _split_to_multiple(jobs: list[Job], size: int) -> list[Job]:
+    missing = -len(jobs) % size
+    return _split(jobs, missing) if sum(map(len, jobs)) - len(jobs) >= missing else jobs
+
+
+def _split(jobs: list[Job], more: int) -> list[Job]:
+    """Up to `more` further batches, made by cutting those with the most rows into equal parts."""
+    parts = [1] * len(jobs)
+    largest = [(-float(len(job)), -place) for place, job in enumerate(jobs)] if more else []
+    heapq.heapify(largest)
+    for _ in range(more):
+        place = -largest[0][1]
+        if parts[place] == len(jobs[place]):
+            break
+        parts[place] += 1
+        heapq.heapreplace(largest, (-len(jobs[place]) / parts[place], -place))
+    return [
+        job if n == 1 else job.only(range(part, len(job), n))
+        for job, n in zip(jobs, parts, strict=True)
+        for part in range(n)
+    ]

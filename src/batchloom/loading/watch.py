@@ -7,7 +7,7 @@ from typing import Any
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.field import Field, field_for
-from batchloom.core.errors import BatchError, count, warn
+from batchloom.core.errors import BatchError, count, dataset_row, warn
 from batchloom.core.tree import Path, name_of
 
 
@@ -59,15 +59,15 @@ class Watch:
         for path in sorted(missing, key=name_of):
             if not field_for(self._fields, path).optional:
                 raise BatchError(
-                    f"missing, None or not numeric, but it is numeric in dataset row {other_row}. "
+                    f"missing, None or not numeric, but it is numeric in {dataset_row(other_row)}. "
                     "Fix the row, or allow missing values with Field(optional=True).",
                     field=name_of(path),
                     row=row,
                 )
 
     def report(self) -> None:
-        if self.truncated_rows:
+        if self._first_truncated is not None:
             warn(
                 f"truncated {count(self.truncated_rows, 'row')} to max_length; "
-                f"the first is dataset row {self._first_truncated}."
+                f"the first is {dataset_row(self._first_truncated)}."
             )

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, phrase
 
 
 class DamageError(BatchError):
     @classmethod
     def of(cls, file: Path | str, what: str) -> DamageError:
         return cls(
-            f"{file} is {what}. Run the same evaluation again to recompute its rows, "
-            "or read the others with Results.open(folder, partial=True)."
+            f"{file} is {what}. Run {phrase('the same evaluation')} again to recompute its rows, "
+            f"or read the others with {phrase('Results.open(folder, partial=True)')}."
         )
 
 

@@ -45,19 +45,19 @@ def to_reader(contents: Contents) -> pa.RecordBatchReader:
                 found = dict(contents.leaves(stop, contents.paths))
                 for path, values in columns.items():
                     values.append(value := found.get(path))
-                    size += (
-                        value.nbytes
-                        if torch.is_tensor(value)
-                        else len(value)
-                        if isinstance(value, (str, bytes))
-                        else 64
-                    )
+                    size += _rough_bytes(value)
                 stop += 1
             arrays = [_to_array(values, types[path]) for path, values in columns.items()]
             yield pa.record_batch([pa.array(contents.row_ids[start:stop], pa.int64()), *arrays], schema=schema)
             start = stop
 
     return pa.RecordBatchReader.from_batches(schema, blocks())
+
+
+def _rough_bytes(value: Any) -> int:
+    if torch.is_tensor(value):
+        return value.nbytes
+    return len(value) if isinstance(value, (str, bytes)) else 64
 
 
 def _column_type(contents: Contents, path: Path) -> pa.DataType | None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import torch
 
 from batchloom.batching.reading import read_column
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, option
 from batchloom.core.ragged import Ragged, as_numpy, fill_value
 from batchloom.core.tree import Path, is_under, name_of, nest
 from batchloom.results import export
@@ -123,7 +123,7 @@ class Results(Sequence[dict[str, Any]]):
     def _find(self, name: str) -> list[Path]:
         paths = [path for path in self._contents.paths if is_under(path, name)]
         if not paths and len(self):
-            raise BatchError(f"was not kept; the results hold {self.names}. Add it to keep=.", field=name)
+            raise BatchError(f"was not kept; the results hold {self.names}. Add it to {option('keep')}.", field=name)
         return paths
 
     def _padded(self, path: Path, fill: float) -> torch.Tensor:

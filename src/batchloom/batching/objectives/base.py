@@ -11,7 +11,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
 from batchloom.batching.placement import Placement
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, ShapeError, phrase
 from batchloom.core.layout import Bools
 
 Self = TypeVar("Self", bound="Objective")
@@ -69,9 +69,10 @@ class Objective:
         if own.layout.ndim == 1 and not (own.layout.shapes != tokens.layout.shapes).any():
             return tensor
         position = int((own.layout.shapes != tokens.layout.shapes).argmax()) if own.layout.ndim == 1 else 0
-        raise BatchError(
+        raise ShapeError(
             f"shape {tuple(own.layout.shapes[position].tolist())}, but {type(self).__name__} needs one entry for each "
-            f"of the row's {tokens.layout.shapes[position, 0]} tokens. Fix the row, or use Field(meta=True).",
+            f"of the row's {tokens.layout.shapes[position, 0]} tokens. "
+            f"Fix the row, or use {phrase('Field(meta=True)')}.",
             field=name,
             position=position,
         )
@@ -90,7 +91,7 @@ def attended(batch: Batch, tokens: Placement) -> Bools:
     if found[0].shape != tokens.shape:
         shape = tuple(found[1].layout.shapes[0].tolist())
         problem = f"shape {shape}, but a language objective needs one entry for each token. Fix the row."
-        raise BatchError(problem, field=MASK, position=0)
+        raise ShapeError(problem, field=MASK, position=0)
     real: Bools = found[0].numpy().astype(np.bool_)
     return real if found[1].pad == 0 else real & tokens.mask()
 

@@ -1,0 +1,285 @@
+"""The general path from rows to a batch, for any fields and any options. Every refusal of a row comes from here.
+
+A collator runs its steps in this order: `read_entries`, `align`, `limit_lengths`, `mark_packed`, `assemble`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.batching.batch import Batch, Meta
+from batchloom.batching.column import Column
+from batchloom.batching.field import Field, field_for, is_among, optional_advice, wants_numbers
+from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, label_alias
+from batchloom.batching.placement import Placement
+from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
+from batchloom.batching.shapes import check_shapes, fill_absent
+from batchloom.core.errors import BatchError, ShapeError, phrase, warn
+from batchloom.core.layout import Layout, ranges
+from batchloom.core.ragged import Ragged, fill_value
+from batchloom.core.tree import Path, name_of, nest
+
+TOO_LONG_ADVICE = "Shorten the row, raise max_length, or cut such rows with overflow='truncate'."
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A numeric field on its way into a batch."""
+
+    ragged: Ragged
+    vary: tuple[int, ...]
+    field: Field
+    placement: Placement
+    is_tokens: bool = False
+    follows_tokens: bool = False
+
+
+def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, float]) -> tuple[dict[Path, Entry], Meta]:
+    """The numeric fields, and the others. `pads` has the padding value of each name that does not pad with 0."""
+    columns = dict(raw_columns(rows, fields))
+    _add_declared(fields, columns, len(rows))
+    alias = (label_alias([str(path[0]) for path in columns if len(path) == 1]),)
+    entries, objects = {}, []
+    for source, values in columns.items():
+        path = (LABELS,) if source == alias else source
+        try:
+            entry = _read_field(values, path, field_for(fields, source), pads)
+        except BatchError as error:
+            error.field = error.field or name_of(source)
+            raise
+        if entry is None:
+            objects.append((source, as_objects(values)))
+        else:
+            entry.placement.source = source
+            entries[path] = entry
+    meta = Meta(objects)
+    if len(meta) < len(objects):
+        raise BatchError("a field with a dot in its name has the same dotted name as a nested one. Rename it.")
+    return entries, meta
+
+
+def _add_declared(fields: Mapping[str, Field], columns: dict[Path, Any], num_rows: int) -> None:
+    """A declared field that no row has is missing from them all, or else its name is misspelt."""
+    for name, field in fields.items():
+        if field.meta or is_among(name, columns):
+            continue
+        path: Path = tuple(name.split("."))
+        blank_parent = next((known for known in columns if path[: len(known)] == known), None)
+        if field.shape is not None or field.mask is not None:
+            if blank_parent is not None and all(value is None for value in as_objects(columns[blank_parent])):
+                del columns[blank_parent]
+            columns[path] = [None] * num_rows
+        elif not field.optional:
+            warn(f"fields= names {name!r}, but the rows have only {[name_of(path) for path in columns]}.")
+
+
+def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]) -> Entry | None:
+    if field.meta:
+        return None
+    column = read_column(values, field.dtype)
+    if column is None:
+        if field == Field() or any(value is not None for value in as_objects(values)):
+            _refuse_tensor_options(values, field)
+            return None
+        if field.optional and field.shape is None:
+            return None
+        column = _absent_column(len(values), field, path)
+    present = column.present
+    if present is not None and isinstance(values, list) and field == Field() and _may_be_text(column, path):
+        return None
+    if present is not None and not field.optional:
+        raise BatchError(
+            f"missing or None, but the field is numeric. {optional_advice()}", position=int(present.argmin())
+        )
+    try:
+        ragged, vary = check_shapes(column, field)
+    except BatchError as error:
+        raise among(error, present) from None
+    pad = pads.get(str(path[-1]), 0) if field.pad is None else field.pad
+    if present is not None:
+        fill_value(pad, ragged.values.dtype)
+        ragged = fill_absent(ragged, present, vary, pad)
+    return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
+
+
+def _may_be_text(column: Column, path: Path) -> bool:
+    """Empty lists beside `None` could be of strings. If other batches show numbers, the loader refuses this one."""
+    is_known = path[-1] in (LABELS, *PER_TOKEN, *DECODER)
+    return column.form == "python" and not column.ragged.values.numel() and not is_known
+
+
+def _refuse_tensor_options(values: Any, field: Field) -> None:
+    """Objects go to `meta`, unless the field's options only make sense for numbers."""
+    if wants_numbers(field):
+        position, value = next((row, value) for row, value in enumerate(as_objects(values)) if value is not None)
+        raise BatchError(
+            f"holds a {type(value).__name__} that is not numbers, but its Field has options for a tensor. "
+            f"Convert the values, or use {phrase('Field(meta=True)')}.",
+            position=position,
+        )
+
+
+def _absent_column(num_rows: int, field: Field, path: Path) -> Column:
+    """A column that no row has. It holds one blank row of the declared shape, which no row points to."""
+    shape = [size or 0 for size in field.shape or ()]
+    dtype = field.dtype or (torch.int64 if path[-1] in (IDS, LABELS) else torch.float32)
+    ragged = Ragged(torch.zeros(int(np.prod(shape)), dtype=dtype), Layout.uniform(1, shape))
+    return Column(ragged, "torch", np.zeros(num_rows, bool))
+
+
+def align(
+    entries: dict[Path, Entry], left: bool, multiple: int, has_decoder: bool, not_per_token: Collection[Path]
+) -> None:
+    """Give each field its sequence axis, side and rounding, and note which fields have one entry for each token."""
+    for path, entry in entries.items():
+        tokens = entries.get((*path[:-1], IDS)) or entries.get((IDS,))
+        axis = 0 if tokens is None else max(tokens.ragged.layout.ndim - 1, 0)
+        shapes, placement = entry.ragged.layout.shapes, entry.placement
+        for_decoder = path[-1] in DECODER or (has_decoder and path[-1] == LABELS)
+        follows_tokens = entry.follows_tokens = (
+            not for_decoder and path not in not_per_token and tokens is not None and _follows(entry, tokens, path)
+        )
+        is_target = for_decoder or (not follows_tokens and path[-1] == LABELS and tokens is not None)
+        if is_target:
+            axis = 0
+        if axis not in entry.vary:
+            continue
+        placement.sequence_axis = axis
+        on_left = left and not is_target
+        placement.left = on_left if entry.field.side is None else entry.field.side == "left"
+        is_integer = not entry.ragged.values.dtype.is_floating_point
+        entry.is_tokens = follows_tokens or (tokens is None and not has_decoder) or (is_target and is_integer)
+        # Vectors of one size, such as soft labels, are no sequence, and rounding them up would change them.
+        if multiple > 1:
+            is_named = follows_tokens or for_decoder or entry.field.vary is not None
+            if is_named or shapes[:, axis].min() < shapes[:, axis].max():
+                placement.multiple = multiple
+
+
+def _follows(entry: Entry, tokens: Entry, path: Path) -> bool:
+    """Whether the field has one entry for each token, in every row that has it."""
+    if entry is tokens:
+        return True
+    own, theirs = entry.ragged.layout.shapes, tokens.ragged.layout.shapes
+    depth = theirs.shape[1]
+    if own.shape[1] < depth or not depth:
+        return False
+    if entry.placement.present is None and own.shape == theirs.shape and own.tobytes() == theirs.tobytes():
+        return True
+    differs = (own[:, :depth] != theirs).any(axis=1)
+    if entry.placement.present is not None:
+        differs &= entry.placement.present
+    if not differs.any():
+        if entry.placement.present is not None and path[-1] in (LABELS, *PER_TOKEN) and depth - 1 in entry.vary:
+            _give_absent_rows_their_length(entry, tokens)
+        return True
+    if path[-1] in PER_TOKEN and own.shape[1] == depth:
+        row = int(differs.argmax())
+        raise ShapeError(
+            f"shape {tuple(own[row].tolist())}, but the row's input_ids have {tuple(theirs[row].tolist())}. "
+            "It needs one entry for each token.",
+            field=name_of(path),
+            position=row,
+        )
+    return False
+
+
+def _give_absent_rows_their_length(entry: Entry, tokens: Entry) -> None:
+    """Rows that lack a per-token field get padding for each token, so that the field stays as wide as the tokens."""
+    layout, theirs = entry.ragged.layout, tokens.ragged.layout
+    if layout.levels is None and theirs.levels is None:
+        shapes = layout.shapes.copy()
+        shapes[:, : theirs.ndim] = theirs.shapes
+        widened = Layout(shapes)
+        entry.ragged = Ragged.unpad(entry.ragged.pad(entry.placement.pad, widened.widths()), widened)
+
+
+def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: bool) -> list[int]:
+    """Refuse or cut the rows that have more than `max_length` tokens. Returns the positions of those cut."""
+    cut: set[int] = set()
+    if max_length is None:
+        return []
+    for path, entry in sorted(entries.items(), key=lambda item: item[0][-1] != IDS):
+        axis = entry.placement.sequence_axis
+        if not entry.is_tokens or axis is None:
+            continue
+        lengths = entry.ragged.layout.shapes[:, axis]
+        too_long = np.flatnonzero(lengths > max_length).tolist()
+        if too_long and not truncate:
+            raise BatchError(
+                f"length {lengths[too_long[0]]}, but max_length is {max_length}. {TOO_LONG_ADVICE}",
+                field=name_of(path),
+                position=too_long[0],
+            )
+        if too_long:
+            entry.ragged = entry.ragged.clip(axis, max_length)
+            cut.update(too_long)
+    return sorted(cut)
+
+
+def mark_packed(entries: dict[Path, Entry]) -> None:
+    """Pack the fields that have one entry a token. The attention mask goes, since it would join the rows."""
+    tokens = entries.get((IDS,))
+    if tokens is None or tokens.ragged.layout.ndim != 1:
+        raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
+    if (positions := entries.pop(("position_ids",), None)) is not None:
+        lengths = tokens.ragged.layout.shapes[:, 0]
+        if (odd := positions.ragged.values.numpy() != ranges(np.zeros_like(lengths), lengths)).any():
+            problem = "does not count up from 0, as the positions of a packed row must. Leave it out, or do not pack."
+            raise BatchError(problem, field="position_ids", position=tokens.ragged.layout.row_of(int(odd.argmax())))
+    if (mask := entries.pop((MASK,), None)) is not None and not (kept := mask.ragged.values.numpy() != 0).all():
+        position = mask.ragged.layout.row_of(int(kept.argmin()))
+        problem = "has zeros, but a pack has no mask to hide them. Tokenise without padding."
+        raise BatchError(problem, field=MASK, position=position)
+    for entry in entries.values():
+        entry.placement.left = False
+        shapes = entry.ragged.layout.shapes
+        is_even = entry.ragged.layout.levels is None and (shapes.shape[1] < 2 or (shapes[:, 1:] == shapes[0, 1:]).all())
+        entry.placement.packed = bool(
+            entry.follows_tokens and is_even and np.array_equal(shapes[:, :1], tokens.ragged.layout.shapes)
+        )
+
+
+def assemble(entries: dict[Path, Entry]) -> Batch:
+    """Pad each field, and add the masks."""
+    tensors: dict[Path, torch.Tensor] = {}
+    placements: dict[Path, Placement] = {}
+    for path, entry in entries.items():
+        placement = placements[path] = entry.placement
+        placement.layout = entry.ragged.layout
+        placement.widths = placement.narrowest()
+        try:
+            tensors[path] = placement.place(entry.ragged)
+        except BatchError as error:
+            raise BatchError(f"{error.problem} Use Field(pad=) or Field(dtype=).", field=name_of(path)) from None
+        masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]
+        if path[-1] == IDS and placement.widths and (*path[:-1], MASK) not in entries and entry.field.mask != MASK:
+            masks.append((MASK, tuple(range(len(placement.widths)))))
+        for name, axes in () if placement.packed else masks:
+            beside = (*path[:-1], name)
+            if beside in entries or beside in tensors:
+                raise BatchError(f"its mask is to be named {name!r}, but that name is taken.", field=name_of(path))
+            tensors[beside], placements[beside] = _mask(placement, axes)
+    batch = Batch(nest(tensors.items()))
+    batch.known_placements = placements
+    return batch
+
+
+def _mask(placement: Placement, axes: tuple[int, ...]) -> tuple[torch.Tensor, Placement]:
+    """1 at the real positions along `axes`, and 0 elsewhere."""
+    layout, sequence_axis = placement.layout, placement.sequence_axis
+    if len(axes) < layout.ndim:
+        levels = layout.levels[: len(axes)] if layout.levels and axes == tuple(range(len(axes))) else None
+        layout = Layout(layout.shapes[:, list(axes)], levels)
+        sequence_axis = axes.index(sequence_axis) if sequence_axis in axes else None
+    widths = tuple(placement.widths[axis] for axis in axes)
+    made = Placement(layout, widths, 0, sequence_axis, placement.left, placement.multiple, derived=True)
+    real = made.mask()
+    if placement.present is not None:
+        real[~placement.present] = False
+    return torch.from_numpy(real.astype(np.int64)), made
