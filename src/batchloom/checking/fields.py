@@ -1,24 +1,76 @@
-"""One field over the whole data: its summary, and the rows that differ from the rest."""
+"""One field over the whole data: its summary, and the rows that differ from most others.
+
+The collator compares the rows of one batch. Here the majority of all rows decides which ones are to blame.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from batchloom.batching.field import Field, field_for
+from batchloom.batching.field import Field, field_for, meta_advice, optional_advice, wants_numbers
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, PER_TOKEN
 from batchloom.checking.findings import Findings
-from batchloom.checking.kinds import Kind, Vote, kinds_of
-from batchloom.checking.runs import NOTHING, Runs
-from batchloom.checking.survey import Part
+from batchloom.checking.value_types import BROKEN, AlikeValues, ValueType, types_in
+from batchloom.core.codec import dtype_name
 from batchloom.core.errors import count
-from batchloom.core.layout import Ints
+from batchloom.core.layout import Ints, offsets_of, ranges
 from batchloom.core.tree import Path, name_of
 
+T = TypeVar("T", bound=Hashable)
+NOTHING = -(2**62)
 # A length is the odd one out if all the rows with other lengths than the usual one are at most this share.
 _RARE = 0.25
+
+
+class _RunLengths:
+    """One number for each row, run-length encoded. Rows that are never added hold `NOTHING`.
+
+    With `may_give_up`, numbers that change all the time are dropped, to save their memory.
+    """
+
+    def __init__(self, may_give_up: bool = False) -> None:
+        self._may_give_up = may_give_up
+        self._runs: list[Ints] = []
+        self._rows = self._changes = 0
+
+    def add(self, first_row: int, values: Ints) -> None:
+        if self._has_given_up():
+            return
+        self.fill_to(first_row)
+        starts = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
+        self._runs.append(np.stack([values[starts], np.diff(starts, append=len(values))]))
+        self._rows, self._changes = self._rows + len(values), self._changes + len(starts) - 1
+        if self._has_given_up():
+            self._runs = []
+
+    def _has_given_up(self) -> bool:
+        return self._may_give_up and self._changes > 4096 + self._rows // 2
+
+    def fill_to(self, rows: int) -> None:
+        if rows > self._rows:
+            self._runs.append(np.array([[NOTHING], [rows - self._rows]]))
+            self._rows = rows
+
+    def _joined(self) -> Ints:
+        self._runs = [np.concatenate([np.zeros((2, 0), np.int64), *self._runs], axis=1)]
+        return self._runs[0]
+
+    def counts(self) -> dict[int, int]:
+        """How many rows hold each number."""
+        values, lengths = self._joined()
+        distinct, which = np.unique(values, return_inverse=True)
+        return dict(zip(distinct.tolist(), np.bincount(which, lengths).astype(np.int64).tolist(), strict=True))
+
+    def rows_with(self, wanted: list[int]) -> tuple[Ints, Ints]:
+        """The rows that hold any of these numbers, and the number of each."""
+        values, lengths = self._joined()
+        chosen = np.isin(values, wanted)
+        return ranges(offsets_of(lengths)[:-1][chosen], lengths[chosen]), np.repeat(values[chosen], lengths[chosen])
 
 
 @dataclass(frozen=True)
@@ -39,10 +91,10 @@ class FieldSummary:
         return " x ".join(f"{low:,}" if low == high else f"{low:,} to {high:,}" for low, high in sizes) or "scalar"
 
 
-class Measures:
+class FieldSizes:
     """For each row of a block: the sizes of its value's first and last axis, or `NOTHING`, and its number of places."""
 
-    def __init__(self, parts: list[Part], num_rows: int) -> None:
+    def __init__(self, parts: list[AlikeValues], num_rows: int) -> None:
         self.first, self.last = np.full((2, num_rows), NOTHING)
         self.places = np.zeros(num_rows, np.int64)
         for part in parts:
@@ -51,21 +103,117 @@ class Measures:
                 self.places[part.places] = part.layout.shapes.prod(axis=1)
 
 
+class _Deviation(NamedTuple):
+    """How a type differs from the usual one. `name` is the kind of finding."""
+
+    name: str
+    problem: str
+    is_fault: bool = True
+
+
+class _Majority:
+    """What is usual for a field, given how many rows have each type, and how the other types differ from it."""
+
+    def __init__(self, counts: Mapping[ValueType, int], field: Field) -> None:
+        self._counts = {kind: rows for kind, rows in counts.items() if kind.type != BROKEN}
+        self._field = field
+        numbers = [kind for kind in self._counts if kind.sizes is not None and not kind.is_empty]
+        objects = [kind for kind in self._counts if kind.sizes is None]
+        if not numbers and not objects:
+            numbers = list(self._counts)
+        self.is_numeric = bool(numbers) and (wants_numbers(field) or self._rows(numbers) >= self._rows(objects))
+        self.odd: dict[ValueType, _Deviation] = {}
+        voters = self._agreeing(numbers) if self.is_numeric else objects
+        self.usual = self._most(voters, lambda kind: kind) if voters else None
+        if self.usual is not None and not field.meta:
+            self.odd = dict(self._other_types(self.usual, numbers, objects)) | self.odd
+
+    def _rows(self, kinds: list[ValueType]) -> int:
+        return sum(self._counts[kind] for kind in kinds)
+
+    def _most(self, kinds: list[ValueType], trait: Callable[[ValueType], T]) -> T:
+        votes: Counter[T] = Counter()
+        for kind in kinds:
+            votes[trait(kind)] += self._counts[kind]
+        return votes.most_common(1)[0][0]
+
+    def _agreeing(self, numbers: list[ValueType]) -> list[ValueType]:
+        """The types that have the usual shape. The others are noted."""
+        if self._field.shape is not None:
+            return numbers
+        ndim = self._most(numbers, lambda kind: kind.ndim)
+        if numbers[0].is_empty:
+            ndim = max(kind.ndim for kind in numbers)
+        every = [kind for kind in self._counts if kind.sizes is not None]
+        fitting = [kind for kind in every if kind.ndim == ndim or (kind.is_empty and kind.ndim < ndim)]
+        voters = [kind for kind in numbers if kind.ndim == ndim]
+        usual = self._most(voters, lambda kind: kind)
+        for kind in set(every) - set(fitting):
+            problem = f"shape {kind.shape()}, but most rows have another number of axes, as in {usual.shape()}."
+            self.odd[kind] = _Deviation("shape", f"{problem} {meta_advice()}")
+        if ndim > 1 or self._field.vary is not None:
+            self._compare_sizes(fitting, voters)
+        return [kind for kind in voters if kind not in self.odd] or voters
+
+    def _compare_sizes(self, fitting: list[ValueType], voters: list[ValueType]) -> None:
+        by_default = self._field.vary is None
+        strict = [kind for kind in fitting if not (by_default and (kind.is_tokens or kind.sizes == (None,)))]
+        usual = self._most(voters, lambda kind: kind.sizes)
+        assert usual is not None
+        clashes = {
+            kind: [axis for axis, size in enumerate(kind.sizes or ()) if size is not None and size != usual[axis]]
+            for kind in fitting
+        }
+        misfits = [kind for kind in fitting if clashes[kind] or (by_default and kind.is_jagged)]
+        if not strict or not misfits:
+            return
+        if self._rows([kind for kind in voters if kind not in strict]) > self._rows(strict):
+            for kind in strict:
+                problem = f"holds {'an array of ' * kind.is_array}{kind}, among lists of integers of many shapes."
+                self.odd[kind] = _Deviation("type", f"{problem} Fix the row.")
+            return
+        for kind in misfits:
+            free = self._field.vary or (0,)
+            axes = tuple(sorted({*(axis % len(usual) for axis in free), *(clashes[kind] or range(len(usual)))}))
+            self.odd[kind] = _Deviation(
+                "shape",
+                f"shape {kind.shape()}{', with uneven lists' * kind.is_jagged}, but most rows have "
+                f"{ValueType('', usual).shape()}. Fix the row, or allow those axes to vary with Field(vary={axes}).",
+            )
+
+    def _other_types(
+        self, usual: ValueType, numbers: list[ValueType], objects: list[ValueType]
+    ) -> Iterator[tuple[ValueType, _Deviation]]:
+        for kind in objects if self.is_numeric else numbers:
+            yield kind, _Deviation("type", f"holds {kind}, but most rows hold {usual}. {meta_advice()}")
+        own = numbers if self.is_numeric else objects
+        most = self._most(own, lambda kind: kind.type)
+        for kind in own if self._field.dtype is None else ():
+            # Whole numbers among floats are how some programs write them.
+            if kind.type != most and not (kind.is_tokens and "float" in most):
+                effect = "The dtype of a batch then depends on its rows. Set Field(dtype=)." * self.is_numeric
+                yield kind, _Deviation("type", f"holds {kind.type}, but most rows hold {most}. {effect}".strip(), False)
+
+
 class FieldLog:
     """`per_token` says whether the field must have one entry for each token, or is `None` if the rows must show it."""
 
     def __init__(self, path: Path, fields: Mapping[str, Field], per_token: bool | None) -> None:
         self.path, self._name, self._field, self._per_token = path, name_of(path), field_for(fields, path), per_token
         self._is_expected = self._name in fields or path == (IDS,)
-        self._codes: dict[Kind, int] = {}
-        self._kinds, self._lengths, self._surplus = Runs(), Runs(may_give_up=True), Runs(may_give_up=not per_token)
+        self._codes: dict[ValueType, int] = {}
+        self._kinds, self._lengths, self._surplus = (
+            _RunLengths(),
+            _RunLengths(may_give_up=True),
+            _RunLengths(may_give_up=not per_token),
+        )
         self._bounds: dict[int, tuple[Ints, Ints]] = {}
 
-    def see(self, first_row: int, parts: list[Part], own: Measures, tokens: Measures | None) -> Ints:
+    def see(self, first_row: int, parts: list[AlikeValues], own: FieldSizes, tokens: FieldSizes | None) -> Ints:
         """Take in a block. Returns a number for each row: those with the same number can be collated together."""
         codes = np.full(len(own.first), NOTHING)
         for part in parts:
-            kinds, which = kinds_of(part, self._field)
+            kinds, which = types_in(part, self._field)
             codes[part.places] = np.array([self._codes.setdefault(kind, len(self._codes)) for kind in kinds])[which]
             if part.layout is not None:
                 shapes = np.vstack([part.layout.shapes, *self._bounds.get(part.layout.ndim, ())])
@@ -80,51 +228,56 @@ class FieldLog:
             return np.zeros_like(codes)
         return np.where(codes == NOTHING, codes[parts[0].places[0]], codes) if self._field.optional else codes
 
-    def finish(self, num_rows: int, unread: Ints, findings: Findings, knows_rules: bool) -> FieldSummary:
-        """Without `knows_rules`, the collator is not ours, so a row that differs may still be fine."""
+    def finish(self, num_rows: int, unread: Ints, findings: Findings, follows_our_rules: bool) -> FieldSummary:
+        """Without `follows_our_rules`, the collator is the user's own, so a row that differs may still be fine."""
         self._kinds.fill_to(num_rows)
         counts, kinds = self._kinds.counts(), list(self._codes)
-        vote = Vote({kind: counts[code] for kind, code in self._codes.items()}, self._field)
-        for name, is_fault in sorted({(odd.name, odd.is_fault) for odd in vote.odd.values()}):
+        majority = _Majority({kind: counts[code] for kind, code in self._codes.items()}, self._field)
+        for name, is_fault in sorted({(odd.name, odd.is_fault) for odd in majority.odd.values()}):
             codes = [
-                self._codes[kind] for kind, odd in vote.odd.items() if (odd.name, odd.is_fault) == (name, is_fault)
+                self._codes[kind] for kind, odd in majority.odd.items() if (odd.name, odd.is_fault) == (name, is_fault)
             ]
             rows, found = self._kinds.rows_with(codes)
             findings.add(
-                name, self._name, rows, lambda n: vote.odd[kinds[n]].problem, found, is_fault=is_fault and knows_rules
+                name,
+                self._name,
+                rows,
+                lambda n: majority.odd[kinds[n]].problem,
+                found,
+                is_fault=is_fault and follows_our_rules,
             )
         missing = counts.get(NOTHING, 0)
         if missing and not self._field.meta:
             lacking = np.setdiff1d(self._kinds.rows_with([NOTHING])[0], unread, assume_unique=True)
             missing = len(lacking)
-            if vote.usual is not None and not self._field.optional:
-                self._report_missing(lacking, num_rows - len(unread), findings, vote.is_numeric, knows_rules)
-        if vote.is_numeric and not self._report_misaligned(findings):
+            if majority.usual is not None and not self._field.optional:
+                self._report_missing(lacking, num_rows - len(unread), findings, majority.is_numeric, follows_our_rules)
+        if majority.is_numeric and not self._report_misaligned(findings):
             self._report_odd_lengths(findings)
-        if vote.usual is None:
+        if majority.usual is None:
             return FieldSummary(self._name, "unknown" if kinds else "none", None, None, missing)
-        if not vote.is_numeric or self._field.meta:
-            if knows_rules and not self._field.meta and self.path in [(IDS,), (LABELS,), *zip(LABEL_ALIASES)]:
-                problem = f"holds {vote.usual}, not numbers, so it goes to batch.meta and the model never sees it."
+        if not majority.is_numeric or self._field.meta:
+            if follows_our_rules and not self._field.meta and self.path in [(IDS,), (LABELS,), *zip(LABEL_ALIASES)]:
+                problem = f"holds {majority.usual}, not numbers, so it goes to batch.meta and the model never sees it."
                 findings.add_setup(self._name, problem, is_fault=self.path == (IDS,))
-            return FieldSummary(self._name, vote.usual.type, None, None, missing)
-        low, high = self._bounds.get(vote.usual.ndim) or self._bounds[max(self._bounds)]
-        dtype = vote.usual.type if self._field.dtype is None else str(self._field.dtype).removeprefix("torch.")
+            return FieldSummary(self._name, majority.usual.type, None, None, missing)
+        low, high = self._bounds.get(majority.usual.ndim) or self._bounds[max(self._bounds)]
+        dtype = majority.usual.type if self._field.dtype is None else dtype_name(self._field.dtype)
         return FieldSummary(self._name, dtype, tuple(low.tolist()), tuple(high.tolist()), missing)
 
     def _report_missing(
-        self, lacking: Ints, rows: int, findings: Findings, is_numeric: bool, knows_rules: bool
+        self, lacking: Ints, rows: int, findings: Findings, is_numeric: bool, follows_our_rules: bool
     ) -> None:
         """Where most rows lack a field, it is the others that are out of line."""
         missing = len(lacking)
-        advice = " Fix the row, or allow that with Field(optional=True)." if is_numeric else ""
+        advice = f" {optional_advice()}" if is_numeric else ""
         if 2 * missing <= rows or self._is_expected:
             problem = f"missing or None, but it is in {rows - missing:,} of {count(rows, 'row')}.{advice}"
-            findings.add("missing", self._name, lacking, problem, is_fault=is_numeric and knows_rules)
+            findings.add("missing", self._name, lacking, problem, is_fault=is_numeric and follows_our_rules)
         elif is_numeric:
             problem = f"has a value, but it is missing from {missing:,} of {count(rows, 'row')}.{advice}"
             found = self._kinds.rows_with(list(self._codes.values()))[0]
-            findings.add("extra", self._name, found, problem, is_fault=knows_rules)
+            findings.add("extra", self._name, found, problem, is_fault=follows_our_rules)
 
     def _report_misaligned(self, findings: Findings) -> bool:
         """Padding makes such a row seem to fit. Returns whether the field is one with an entry for each token."""

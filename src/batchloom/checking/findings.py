@@ -47,7 +47,7 @@ class Finding:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class FindingGroup:
     """The findings of one kind in one field, by row. Row `rows[i]` has the problem `problems[which[i]]`."""
 
     is_fault: bool
@@ -104,7 +104,7 @@ class Findings:
         """Something that no one row is to blame for."""
         self.add("setup", field, np.array([_NO_ROW]), problem, is_fault=is_fault)
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[FindingGroup]:
         """The faults, then the warnings. Where one cause was found twice over, the plainer finding stays."""
         joined = {key: np.concatenate(parts, axis=1) for key, parts in self._parts.items()}
         groups, problems = [], list(self._problems)
@@ -115,7 +115,7 @@ class Findings:
                 kept = ~np.isin(rows, np.concatenate([rows[:0], *covered]))
                 rows, which = rows[kept], which[first][kept]
             if len(rows):
-                groups.append(Group(*key, rows, which, problems))
+                groups.append(FindingGroup(*key, rows, which, problems))
         return sorted(groups, key=lambda group: (not group.is_fault, group.rows[0], list(KINDS).index(group.kind)))
 
 

@@ -12,6 +12,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.placement import Placement
 from batchloom.checking.findings import Findings
+from batchloom.core.errors import option
 from batchloom.core.layout import Array, Ints
 from batchloom.core.model import config_value, context_length, label_count, placeholder_ids, unwrap, vocabulary_size
 from batchloom.core.tree import name_of
@@ -22,17 +23,17 @@ _NO_LIMIT = 10**9
 
 @dataclass(frozen=True)
 class Limits:
-    """`None` is unknown. `labels` is how many values a label may take, and `marks` are ids that need no embedding."""
+    """`None` is unknown. `labels` is how many values a label may take, and `placeholders` need no embedding."""
 
     vocabulary: int | None = None
     context: int | None = None
     labels: int | None = None
     token_types: int | None = None
-    marks: tuple[int, ...] = ()
+    placeholders: tuple[int, ...] = ()
     has_decoder: bool = False
     labels_per_token: bool | None = None
     labels_are_choices: bool = False
-    slides: bool = False  # Rows past the context are meant to be scored by a sliding window.
+    sliding_window: bool = False  # Rows past the context will be scored by one, so they are no fault.
 
     @classmethod
     def of(cls, model: Any, collator: Any, context: int | None) -> Limits:
@@ -62,7 +63,10 @@ class Limits:
         for path, (tensor, placement) in batch.placements().items():
             if placement.derived:
                 continue
-            name, field = name_of(path), _Field(name_of(placement.source or path), tensor, placement, rows, findings)
+            name, field = (
+                name_of(path),
+                _BatchField(name_of(placement.source or path), tensor, placement, rows, findings),
+            )
             if name in (IDS, "decoder_input_ids"):
                 self._check_ids(field)
             elif name == "token_type_ids" and self.token_types:
@@ -75,15 +79,20 @@ class Limits:
                 findings.add("nan", field.name, found, problem, is_fault=name == LABELS)
             if self.context and placement.layout.ndim and (name == IDS or (name == LABELS and self.has_decoder)):
                 lengths = placement.layout.shapes[:, -1]
-                advice = f"Shorten the row, or cut such rows with max_length={self.context}."
-                advice = "It will be scored by a sliding window." if self.slides else advice
+                advice = f"Shorten the row, or cut such rows with {option('max_length', self.context)}."
+                advice = "It will be scored by a sliding window." if self.sliding_window else advice
                 problem = f"{{:,}} tokens, but the context is {self.context:,}. {advice}"
                 too_long = lengths > self.context
                 findings.add(
-                    "context", field.name, rows[too_long], problem.format, lengths[too_long], is_fault=not self.slides
+                    "context",
+                    field.name,
+                    rows[too_long],
+                    problem.format,
+                    lengths[too_long],
+                    is_fault=not self.sliding_window,
                 )
 
-    def _check_labels(self, field: _Field, batch: Batch) -> None:
+    def _check_labels(self, field: _BatchField, batch: Batch) -> None:
         labels, findings = field.tensor, field.findings
         if labels.is_floating_point():
             if self.labels and labels.ndim == 1:
@@ -97,17 +106,17 @@ class Limits:
             problem = "label {} is not one of the row's choices, which count from 0. Fix the row."
             findings.add("label", field.name, field.rows[wrong], problem.format, values[wrong])
 
-    def _check_ids(self, field: _Field) -> None:
+    def _check_ids(self, field: _BatchField) -> None:
         if field.tensor.is_floating_point():
             filled = field.rows[np.diff(field.placement.layout.offsets()) > 0]
             field.findings.add("type", field.name, filled, "holds floats, but token ids are integers. Fix the row.")
         else:
             advice = "Tokenise with the model's own tokenizer."
-            field.refuse_outside("vocabulary", "token id", self.vocabulary, self.marks, advice)
+            field.refuse_outside("vocabulary", "token id", self.vocabulary, self.placeholders, advice)
 
 
 @dataclass(frozen=True)
-class _Field:
+class _BatchField:
     name: str
     tensor: torch.Tensor
     placement: Placement

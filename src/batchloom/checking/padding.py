@@ -30,7 +30,7 @@ class Padding:
         return 1 - self.tokens / self.positions if self.positions else 0.0
 
 
-class Planner:
+class PaddingCounter:
     """Plans `window` rows at a time, or with `None` all of them at the end."""
 
     def __init__(self, budget: Budget, packs: bool, multiple: int, window: int | None) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from batchloom.checking.fields import FieldSummary
-from batchloom.checking.findings import KINDS, Finding, Group
+from batchloom.checking.findings import KINDS, Finding, FindingGroup
 from batchloom.checking.limits import Limits
 from batchloom.checking.padding import Padding
-from batchloom.core.errors import count
+from batchloom.core.errors import count, dataset_row
 from batchloom.core.histogram import Bins
 from batchloom.core.text import aligned, visible
 
@@ -37,7 +37,7 @@ class Report:
     lengths: dict[int, int]
     padding: list[Padding]
     limits: Limits
-    groups: list[Group]
+    groups: list[FindingGroup]
 
     @property
     def ok(self) -> bool:
@@ -97,7 +97,7 @@ class Report:
         faulty = self.rows_with(faults=True)
         return f"Faults in {faulty:,} of {count(self.rows, 'row')}{besides}." if faulty else "The data cannot be used."
 
-    def text(self, where: Callable[[int], str] = "dataset row {}".format) -> str:
+    def text(self, where: Callable[[int], str] = dataset_row) -> str:
         """The report for a terminal. `where` names a row."""
         blocks = [self._field_lines(), self._length_lines(), self._padding_lines()]
         blocks += [_group_lines(group, where) for group in self.groups[:_MOST_LINES]]
@@ -131,13 +131,13 @@ class Report:
         return aligned([("batching", "batches", "padding"), *rows], right={1, 2}) if rows else []
 
 
-def headline(group: Group) -> str:
+def headline(group: FindingGroup) -> str:
     field = "" if group.field is None else f"field {group.field!r}"
     rows = f"{count(len(group), 'row')} {KINDS[group.kind]}" if group.has_rows else ""
     return ", ".join(filter(None, (field, rows)))
 
 
-def _group_lines(group: Group, where: Callable[[int], str]) -> list[str]:
+def _group_lines(group: FindingGroup, where: Callable[[int], str]) -> list[str]:
     lines = [f"{'FAULT' if group.is_fault else 'warning'}: {headline(group)}".rstrip()]
     shown = list(islice(group, _EXAMPLES + _MORE_ROWS))
     said: set[str] = set()

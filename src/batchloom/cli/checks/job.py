@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from batchloom.batching.names import IDS
-from batchloom.checking.checker import Checker
+from batchloom.checking.check import Checker
 from batchloom.checking.report import Report
 from batchloom.cli.check import CheckOptions
 from batchloom.cli.checks.page import write_check

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from batchloom.checking.findings import Group
+from batchloom.checking.findings import FindingGroup
 from batchloom.checking.report import Report, headline
 from batchloom.cli.check import CheckOptions
 from batchloom.cli.columns import TEXTS
@@ -63,7 +63,7 @@ def _cells(table: Table, rows: set[int], columns: list[str]) -> dict[int, dict[s
 
 
 def _findings(
-    group: Group, where: Callable[[int], str], cells: dict[int, dict[str, Any]], texts: list[str]
+    group: FindingGroup, where: Callable[[int], str], cells: dict[int, dict[str, Any]], texts: list[str]
 ) -> Element | None:
     brief = reprlib.Repr()
     brief.maxlist = 16

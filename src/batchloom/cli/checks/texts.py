@@ -13,9 +13,8 @@ import numpy as np
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.batching.names import DECODER, LABELS, PER_TOKEN
-from batchloom.checking.checker import Checker
+from batchloom.checking.check import Checker
 from batchloom.checking.limits import Limits
-from batchloom.checking.sifting import sift
 from batchloom.cli.check import CheckOptions
 from batchloom.cli.checks.plain_task import PlainTask
 from batchloom.cli.checks.weightless import Weightless
@@ -25,6 +24,7 @@ from batchloom.cli.options import Options
 from batchloom.cli.tasks.base import Notices, Row, Setup
 from batchloom.cli.tasks.choice import choose_task
 from batchloom.cli.terminal import note
+from batchloom.core.bisection import separate_failures
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints
 
@@ -68,7 +68,7 @@ class TextRows:
             overflow="truncate",
         )
         slides = task.objective is not None and options.context is None
-        self.limits = replace(Limits.of(model, self.collator, context), slides=slides)
+        self.limits = replace(Limits.of(model, self.collator, context), sliding_window=slides)
         self._all_encoded = True
 
     def feed(self, checker: Checker, block: Block) -> None:
@@ -77,7 +77,7 @@ class TextRows:
 
     def _feed(self, checker: Checker, block: Block) -> None:
         every, first_row, task = np.arange(len(block)), checker.num_rows, self._task
-        passed, result, failures = sift(lambda places: self._encode(_part(block, places)), every)
+        passed, result, failures = separate_failures(lambda places: self._encode(_part(block, places)), every)
         self._all_encoded &= not failures
         for places, error in failures:
             for place in places.tolist():

@@ -8,7 +8,7 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.causal import CausalLM
-from batchloom.checking.checker import Checker
+from batchloom.checking.check import Checker
 from batchloom.checking.limits import Limits
 from batchloom.cli.check import CheckOptions
 from batchloom.cli.checks.weightless import Weightless

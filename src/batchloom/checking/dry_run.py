@@ -20,12 +20,13 @@ from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows
 from batchloom.checking.findings import Findings
 from batchloom.checking.limits import Limits
-from batchloom.checking.sifting import Failures, ShapeErrors, sift
+from batchloom.core.bisection import Failures, separate_failures
+from batchloom.core.errors import ShapeError
 from batchloom.core.layout import Ints, offsets_of
 from batchloom.core.tree import name_of
 from batchloom.loading.plan import Budget
 
-# Numbers in one trial batch, padding included: enough to hide the cost of a call, and few enough to stay in a cache.
+# Numbers in one batch, padding included: enough to hide the cost of a call, and few enough to stay in a cache.
 _PLACES = 2**18
 
 
@@ -37,14 +38,46 @@ class Collated:
         self.tokens = np.zeros((num_rows, 3), np.int64)
 
 
-class Trial:
+class _KnownShapeErrors:
+    """An error about a row's shapes holds for every row that has the same shapes, so those need not be tried.
+
+    A mistake in preparing the data tends to be in all its rows, and halving down to each would take minutes.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Exception] = {}
+
+    def learn(self, failures: Failures, shapes: Ints) -> None:
+        for places, error in failures:
+            if isinstance(error, ShapeError):
+                self._known.update((row.tobytes(), error) for row in shapes[places])
+
+    def recall(self, places: Ints, shapes: Ints) -> tuple[Ints, Failures]:
+        """The places that must still be tried, and the others with their errors."""
+        if not self._known:
+            return places, []
+        found: dict[Exception | None, list[int]] = {}
+        for place, row in zip(places.tolist(), shapes[places], strict=True):
+            found.setdefault(self._known.get(row.tobytes()), []).append(place)
+        rest = np.array(found.pop(None, []), np.int64)
+        return rest, [(np.array(own), error) for error, own in found.items() if error is not None]
+
+
+class DryRun:
+    """Collates each block of rows, and notes in `findings` what is refused or past the model's limits.
+
+    `follows_our_rules` is false for another `collate_fn`, and for a subclass of `Collator` with its own `__call__`.
+    """
+
     def __init__(self, collator: Any, limits: Limits, batch_size: int, findings: Findings) -> None:
         self._limits, self._findings, self._batch_size = limits, findings, batch_size
-        self.is_ours = isinstance(collator, Collator) and type(collator).__call__ is Collator.__call__
+        self.follows_our_rules = isinstance(collator, Collator) and type(collator).__call__ is Collator.__call__
         objective = getattr(collator, "objective", None)
-        self._objective = objective if self.is_ours and isinstance(objective, Objective) else None
-        # Code that is not ours may cost anything, and may refuse a row for any reason.
-        self._is_known = self.is_ours and (objective is None or type(objective).__module__.startswith("batchloom."))
+        self._objective = objective if self.follows_our_rules and isinstance(objective, Objective) else None
+        # A user's own collator or objective may cost anything, and may refuse a row for any reason.
+        self._is_built_in = self.follows_our_rules and (
+            objective is None or type(objective).__module__.startswith("batchloom.")
+        )
         self._collator = copy.copy(collator) if isinstance(collator, Collator) else collator
         if isinstance(collator, Collator):
             self._collator.overflow = "truncate"  # The batch then lists all its long rows, where an error names one.
@@ -52,12 +85,12 @@ class Trial:
             # A row then has nothing to score only if it never could have, and not by chance.
             self._objective = self._collator.objective = copy.copy(self._objective.for_evaluation())
             vars(self._objective)["rate"] = 1.0
-        self._shape_errors = ShapeErrors()
+        self._shape_errors = _KnownShapeErrors()
         self.scored_rows = self.unscored_rows = 0
 
     def run(self, rows: Rows, first_row: int, groups: list[Ints], costs: Ints, shapes: Ints) -> Collated:
         """`groups` hold the places of rows that are alike. For each row, `costs` has how many numbers it holds, and
-        `shapes` a line that only rows with the same fields, types and shapes share.
+        `shapes` a key that only rows with the same fields, types and shapes share.
         """
         if not isinstance(self._collator, Collator) and not isinstance(rows, list):
             rows = rows.to_pylist()
@@ -71,13 +104,15 @@ class Trial:
             places, failures = self._shape_errors.recall(places, shapes)
             self._refuse(first_row, failures)
             if len(places):
-                sifted = sift(lambda some: self._collate(_take(rows, some)), places, alike=self._is_known)
-                self._refuse(first_row, sifted.failures)
-                self._shape_errors.learn(sifted.failures if self._is_known else [], shapes)
-                collated.passed[sifted.passed] = True
-                padded, batch = sifted.result or (None, None)
-                if isinstance(batch, Batch) and batch.num_rows == len(sifted.passed):
-                    self._inspect(padded, batch, sifted.passed, first_row, collated)
+                tried = separate_failures(
+                    lambda some: self._collate(_take(rows, some)), places, alike=self._is_built_in
+                )
+                self._refuse(first_row, tried.failures)
+                self._shape_errors.learn(tried.failures if self._is_built_in else [], shapes)
+                collated.passed[tried.passed] = True
+                padded, batch = tried.result or (None, None)
+                if isinstance(batch, Batch) and batch.num_rows == len(tried.passed):
+                    self._inspect(padded, batch, tried.passed, first_row, collated)
         return collated
 
     def _refuse(self, first_row: int, failures: Failures) -> None:
@@ -85,8 +120,8 @@ class Trial:
             self._findings.add_error("refused", first_row + places, error)
 
     def _batches(self, groups: list[Ints], costs: Ints) -> Iterator[Ints]:
-        is_cheap = self._is_known and not isinstance(self._objective, PermutationLM)
-        budget = Budget(_PLACES if self.is_ours else None, None if is_cheap else self._batch_size)
+        is_cheap = self._is_built_in and not isinstance(self._objective, PermutationLM)
+        budget = Budget(_PLACES if self.follows_our_rules else None, None if is_cheap else self._batch_size)
         for places in groups:
             bounds = budget.cut(np.column_stack([np.ones_like(places), costs[places]]))
             yield from (places[start:stop] for start, stop in pairwise(bounds))
