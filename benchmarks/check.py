@@ -43,7 +43,7 @@ def command(path, *flags):
 
 
 def in_this_process(path):
-    import batchloom.cli.checks.job  # noqa: F401  Its imports are not part of the growth.
+    import batchloom.cli.check  # noqa: F401  Its imports are not part of the growth.
 
     return lambda: CliRunner().invoke(app, ["check", str(path)], catch_exceptions=False)
 

@@ -33,7 +33,7 @@ ROWS = [
         ((), {"dtype": torch.float16, "memory_format": torch.channels_last}, "cpu", torch.float16),
     ],
 )
-def test_b1_to_moves_everything_and_casts_floating_inputs_only(args, kwargs, device, dtype):
+def test_to_moves_everything_and_casts_floating_inputs_only(args, kwargs, device, dtype):
     batch = bl.collate(ROWS)
     moved = batch.to(*args, **kwargs)
     assert type(moved) is bl.Batch
@@ -54,7 +54,7 @@ def test_to_refuses_to_turn_floats_into_integers():
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2", "llama", "t5"])
-def test_b2_passing_the_batch_itself_says_what_to_write(family):
+def test_passing_the_batch_itself_says_what_to_write(family):
     with pytest.raises(bl.BatchError, match=r"\['input_ids', 'attention_mask'\].*model\(\*\*batch\)"):
         tiny(family)(bl.collate([{"input_ids": [5, 6]}]))
 
@@ -76,7 +76,7 @@ def test_asking_about_attributes_is_harmless():
         lambda _: next(iter(DataLoader(ROWS, batch_size=2, collate_fn=bl.Collator(), num_workers=1))),
     ],
 )
-def test_b3_copies_keep_everything(again):
+def test_copies_keep_everything(again):
     batch = bl.collate(ROWS)
     found = again(batch)
     assert type(found) is bl.Batch

@@ -22,7 +22,7 @@ def refusal(collate, rows, **options):
     return caught.value
 
 
-def test_c1_any_ragged_field_is_padded_and_comes_back(collate):
+def test_any_ragged_field_is_padded_and_comes_back(collate):
     rows = [
         {"input_ids": [5, 6, 7], "w": [0.5, 1, 1], "f": [[1.0, 2.0], [3.0, 4.0]]},
         {"input_ids": [8], "w": [2.0], "f": [[5.0, 6.0]]},
@@ -39,7 +39,7 @@ def test_c1_any_ragged_field_is_padded_and_comes_back(collate):
 
 @pytest.mark.parametrize("form", [torch.zeros, np.zeros, lambda shape: np.zeros(shape).tolist()])
 @pytest.mark.parametrize("odd", [0, 2])
-def test_c2_an_odd_inner_shape_names_the_field_the_row_and_both_shapes(form, odd):
+def test_an_odd_inner_shape_names_the_field_the_row_and_both_shapes(form, odd):
     rows = [{"image": form((145, 1024) if row == odd else (577, 768))} for row in range(3)]
     error = refusal(bl.collate, rows)
     assert (error.field, error.position, error.row) == ("image", odd, None)
@@ -48,7 +48,7 @@ def test_c2_an_odd_inner_shape_names_the_field_the_row_and_both_shapes(form, odd
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_c3_images_vary_on_the_named_axes(side):
+def test_images_vary_on_the_named_axes(side):
     rows = [{"pixels": torch.ones(3, 2, 4)}, {"pixels": torch.ones(3, 5, 1)}]
     batch = bl.collate(rows, fields={"pixels": bl.Field(vary=(1, 2), mask="pixel_mask")}, padding_side=side)
     expected = torch.zeros(2, 5, 4, dtype=torch.int64)
@@ -58,7 +58,7 @@ def test_c3_images_vary_on_the_named_axes(side):
     assert plain(batch.rows()) == plain(rows)
 
 
-def test_c4_strings_stay_by_row(collate):
+def test_strings_stay_by_row(collate):
     rows = [{"m": {"tags": ["a", "b"]}, "x": 1}, {"m": {"tags": ["c", "d"]}, "x": 2}]
     batch = collate(rows)
     assert batch.meta["m.tags"] == batch.meta["m"]["tags"] == [["a", "b"], ["c", "d"]]
@@ -68,7 +68,7 @@ def test_c4_strings_stay_by_row(collate):
 
 @pytest.mark.parametrize("lacking", [0, 2])
 @pytest.mark.parametrize(("form", "blank"), [(list, {}), (list, {"y": None}), (pa.Table.from_pylist, {"y": None})])
-def test_c5_a_missing_number_is_refused_unless_optional(form, blank, lacking):
+def test_a_missing_number_is_refused_unless_optional(form, blank, lacking):
     rows = form([{"x": 1, **(blank if row == lacking else {"y": row + 1.5})} for row in range(3)])
     error = refusal(bl.collate, rows)
     assert (error.field, error.position) == ("y", lacking)
@@ -97,7 +97,7 @@ def test_optional_token_labels_stay_as_wide_as_the_tokens(collate):
     assert collate(rows, fields={"labels": bl.Field(optional=True)})["labels"].tolist() == [[1, -100, -100], [-100] * 3]
 
 
-def test_c6_every_row_decides_the_dtype(collate):
+def test_every_row_decides_the_dtype(collate):
     labels = collate([{"label": 1}, {"label": 2.75}])["labels"]
     assert (labels.dtype, labels.tolist()) == (torch.float32, [1.0, 2.75])
     assert torch.equal(collate([{"label": [0.2, 0.8]}])["labels"], torch.tensor([[0.2, 0.8]]))
@@ -106,13 +106,13 @@ def test_c6_every_row_decides_the_dtype(collate):
 
 @pytest.mark.parametrize("empty", [[], np.array([]), torch.tensor([])])
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor])
-def test_c7_an_empty_row_does_not_make_ids_floats(empty, form):
+def test_an_empty_row_does_not_make_ids_floats(empty, form):
     batch = bl.collate([{"input_ids": empty}, {"input_ids": form([4, 9])}])
     assert batch["input_ids"].dtype == torch.int64
     assert plain(batch) == {"input_ids": [[0, 0], [4, 9]], "attention_mask": [[0, 0], [1, 1]]}
 
 
-def test_c8_every_token_field_pads_on_the_left(collate):
+def test_every_token_field_pads_on_the_left(collate):
     rows = [{"input_ids": [5, 6, 7], "keep": [0, 1, 1]}, {"input_ids": [8, 9], "keep": [0, 1]}]
     batch = collate(rows, padding_side="left")
     assert [batch[name][1].tolist() for name in ("input_ids", "keep", "attention_mask")] == [
@@ -135,7 +135,7 @@ def test_decoder_labels_pad_on_the_right_whatever_the_side(collate):
         ("left", [[[5, 6], [0, 7], [0, 0]], [[0, 8], [0, 9], [10, 11]]]),
     ],
 )
-def test_c9_choices_pad_on_both_axes(collate, side, ids):
+def test_choices_pad_on_both_axes(collate, side, ids):
     rows = [{"input_ids": [[5, 6], [7]]}, {"input_ids": [[8], [9], [10, 11]]}]
     batch = collate(rows, padding_side=side)
     assert batch["input_ids"].tolist() == ids
@@ -143,7 +143,7 @@ def test_c9_choices_pad_on_both_axes(collate, side, ids):
     assert batch.rows() == rows
 
 
-def test_c10_widths_round_up(collate):
+def test_widths_round_up(collate):
     batch = collate([{"input_ids": [5, 6, 7], "labels": [8]}, {"input_ids": [9], "labels": [4, 4]}], multiple_of=4)
     assert batch["input_ids"].tolist() == [[5, 6, 7, 0], [9, 0, 0, 0]]
     assert batch["labels"].tolist() == [[8, -100, -100, -100], [4, 4, -100, -100]]
@@ -169,7 +169,7 @@ def test_rounding_leaves_vectors_alone_and_widens_token_fields(collate):
         ([{1: 2}], "must be distinct strings"),
     ],
 )
-def test_c15_what_is_not_rows_is_refused(rows, message):
+def test_what_is_not_rows_is_refused(rows, message):
     assert message in str(refusal(bl.collate, rows))
 
 

@@ -15,7 +15,7 @@ MASK_ID = TOKENIZER.mask_token_id
 ROWS = [{"input_ids": [1, *row["input_ids"], 2]} for row in token_rows(random_lengths(40, 40))]
 
 
-def test_c11_an_end_token_that_is_also_the_pad_token_is_scored():
+def test_an_end_token_that_is_also_the_pad_token_is_scored():
     batch = bl.collate([{"input_ids": [5, 6, 2]}, {"input_ids": [7, 2]}], pad_id=2, objective=bl.CausalLM())
     assert plain(batch) == {
         "input_ids": [[5, 6, 2], [7, 2, 2]],
@@ -33,7 +33,7 @@ def test_c11_an_end_token_that_is_also_the_pad_token_is_scored():
     ],
 )
 @pytest.mark.parametrize("pack", [False, True])
-def test_c12_the_prompt_stays_ignored(prompt, pack):
+def test_the_prompt_stays_ignored(prompt, pack):
     batch = bl.collate([{"input_ids": [5, 6, 7], **prompt}], objective=bl.CausalLM(), pack=pack)
     assert batch["labels"].tolist() == [[-100, -100, 7]]
     assert "completion_mask" not in batch
@@ -111,7 +111,7 @@ SEEDED = [
 
 
 @pytest.mark.parametrize("objective", SEEDED)
-def test_c14_a_seeded_mask_belongs_to_the_row(objective):
+def test_a_seeded_mask_belongs_to_the_row(objective):
     collator = bl.Collator(TOKENIZER, objective=objective())
     expected = [collator([row]).rows()[0] for row in ROWS]
     left = bl.Collator(TOKENIZER, objective=objective(), padding_side="left", multiple_of=8)
@@ -145,7 +145,7 @@ def test_without_a_seed_masks_are_fresh_and_follow_torchs_generator():
 
 
 @pytest.mark.parametrize("objective", [bl.MaskedLM(1.0), bl.MaskedLM(1.0, whole_word=True), bl.PermutationLM(1.0)])
-def test_c14_padding_and_special_tokens_are_never_chosen(objective):
+def test_padding_and_special_tokens_are_never_chosen(objective):
     rows = [
         {"input_ids": [1, 9, 2, 9, 2], "special_tokens_mask": [1, 0, 1, 1, 1], "attention_mask": [1] * 5},
         {"input_ids": [1, 8, 7], "special_tokens_mask": [0] * 3, "attention_mask": [1, 1, 0]},

@@ -16,7 +16,7 @@ ROWS = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("training", [False, True])
-def test_c13_packed_rows_stay_apart(family, attention, training):
+def test_packed_rows_stay_apart(family, attention, training):
     model = tiny(family, "ForCausalLM", attention, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).train(training)
     batch = bl.Collator(pack=True, model=model)(ROWS)
     assert model.training == training

@@ -159,5 +159,5 @@ def test_mistakes_have_their_own_exit_codes(models):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, batchloom.cli.check; sys.exit(bool({'numpy', 'pyarrow', 'torch'} & set(sys.modules)))"
+    program = "import sys, batchloom.cli.app; sys.exit(bool({'numpy', 'pyarrow', 'torch'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from batchloom.cli.tasks.entities import entities
+from batchloom.cli.tasks.tag import entities
 from tests.cli.commands import TEXTS, figures, predicted, run, save, write_rows
 
 TAGS = ["O", "B-LOC", "I-LOC"]

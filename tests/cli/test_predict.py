@@ -10,7 +10,6 @@ import torch
 from pyarrow import parquet
 
 import batchloom as bl
-from batchloom.cli import spool
 from batchloom.cli.tasks.classify import Classify
 from tests.cli.commands import TEXTS, exported, figures, predicted, run, save, write_rows, write_texts
 from tests.support import alone
@@ -69,7 +68,7 @@ def test_kept_outputs_have_each_rows_own_length(saved, tmp_path):
 
 
 def test_a_file_of_many_blocks_is_set_aside_on_disk(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr("batchloom.cli.rows._IN_MEMORY_BYTES", 1000)
     few = figures("evaluate", saved[0], write_rows(tmp_path, ROWS))
     many = figures("evaluate", saved[0], write_rows(tmp_path, ROWS * 140))
     assert (many["rows"], many["metrics"]) == (1120, pytest.approx(few["metrics"]))

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from batchloom.cli.tasks.entities import mentions
+from batchloom.cli.tasks.tag import mentions
 from tests.cli.commands import figures, predicted, run, save, write_rows, write_texts
 from tests.cli.references import entity_scores, spans, word_tags
 from tests.support import POSITIONS

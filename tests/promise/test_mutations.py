@@ -62,7 +62,7 @@ MUTATIONS = {
         "batching/objectives/masking.py",
         "if placement.left:",
         "if False:",
-        "batching/test_objectives.py::test_c14_a_seeded_mask_belongs_to_the_row",
+        "batching/test_objectives.py::test_a_seeded_mask_belongs_to_the_row",
     ),
     "resume: a loader repeats a batch": (
         "loading/loader.py",
@@ -116,7 +116,7 @@ MUTATIONS = {
         "batching/packing.py",
         'items["use_cache"] = False',
         'items["use_cache"] = True',
-        "batching/test_packing.py::test_c13_packed_rows_stay_apart",
+        "batching/test_packing.py::test_packed_rows_stay_apart",
     ),
     "packing: a row's first token is scored from the row before": (
         "batching/objectives/causal.py",

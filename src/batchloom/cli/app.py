@@ -1,18 +1,20 @@
 """The commands. Heavy imports wait until a command runs, so that help and usage errors come at once."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from batchloom.cli import check, outputs
+from batchloom.cli import outputs
 from batchloom.cli.data.options import Dialect, with_dialect
-from batchloom.cli.exits import plain_errors
+from batchloom.cli.exits import BAD_DATA, plain_errors
 from batchloom.cli.flags import with_flags
 from batchloom.cli.help import Command, Group, examples
-from batchloom.cli.options import Options
+from batchloom.cli.options import CheckOptions, Options, flag_of
 from batchloom.cli.terminal import note, print_json
+from batchloom.core.errors import BatchError
 
 DEMO_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -34,6 +36,7 @@ Data = Annotated[
     list[str], typer.Argument(metavar="DATA", help="Files, a data set's folder or hub name, or - for standard input.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of the table.")]
+Page = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")]
 _OUT = typer.Option(metavar="DIR", help="A folder for each row's results. Running again resumes.")
 
 
@@ -69,7 +72,7 @@ def evaluate(
     options: Options,
     dialect: Dialect,
     out: Annotated[Path | None, _OUT] = None,
-    report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page to look at.")] = None,
+    report: Page = None,
     as_json: Json = False,
 ) -> None:
     """Score a model on your data."""
@@ -135,7 +138,45 @@ def export(
             print_json(summary)
 
 
-app.command(cls=Command, epilog=check.EXAMPLES)(check.check)
+@app.command(
+    cls=Command,
+    epilog=examples(
+        "check train.parquet --model distilbert/distilgpt2",
+        "check reviews.csv --tokenizer google-bert/bert-base-uncased --report check.html",
+    ),
+)
+@with_dialect
+@with_flags("options", CheckOptions)
+def check(
+    data: Data,
+    options: CheckOptions,
+    dialect: Dialect,
+    report: Page = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every finding.")] = False,
+) -> None:
+    """Find every row that would fail, before a long run. No model is run."""
+    for flag in ("task", "label_map", "prompt") if options.model is None else ():
+        if getattr(options, flag) is not None:
+            raise typer.BadParameter("it needs --model.", param_hint=flag_of(flag))
+    with plain_errors():
+        from batchloom.cli.data.sources import open_table
+
+        outputs.require_writable(None, report)
+        advice = f"check takes only data as arguments. Name a model with --model {data[0]}"
+        if os.path.isfile(Path(data[0], "config.json")):  # noqa: PTH113 (Path raises for a name that is too long)
+            raise BatchError(f"{data[0]} is a model's folder, but {advice}")
+        try:
+            table = open_table(data, dialect)
+        except BatchError as error:
+            if data[1:] and options.model is None and not os.path.lexists(data[0]) and data[0] in str(error):
+                raise BatchError(f"{error} If it is a model: {advice}") from None
+            raise
+
+        from batchloom.cli.check import run_check
+
+        is_ok = run_check(table, options, report, as_json)
+    if not is_ok:
+        raise typer.Exit(BAD_DATA)
 
 
 @app.command(cls=Command, epilog=examples("demo", "demo --json"))

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import typer
 
-from batchloom.cli.terminal import forget_warnings, note
+from batchloom.cli.terminal import forget_warnings, note, warning
 from batchloom.core.errors import BatchError, BatchWarning
 from batchloom.core.text import visible
 
@@ -28,10 +28,18 @@ class OutputError(BatchError):
     """A file or folder that the command should write cannot be written."""
 
 
+class RowError(BatchError):
+    """One row of a file is at fault, and no other. `column` is the one to look at, if that is known."""
+
+    def __init__(self, where: str, detail: str, column: str | None = None) -> None:
+        super().__init__(f"{where}: {detail}")
+        self.detail, self.column = detail, column
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        note(f"warning: {message}")
+        warning(message)
 
     forget_warnings()
     with warnings.catch_warnings():

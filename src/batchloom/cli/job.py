@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import typer
 
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.cli.data.table import Table
 from batchloom.cli.exits import ModelError, OutputError
-from batchloom.cli.findings import write_findings
-from batchloom.cli.launch import choose_device, process_group
 from batchloom.cli.models import Checkpoint
 from batchloom.cli.options import Options
-from batchloom.cli.rows import carried_columns, fill, listing_columns
-from batchloom.cli.spool import Spool
+from batchloom.cli.pages import write_evaluation_page
+from batchloom.cli.rows import Spool, carried_columns, fill, listing_columns
 from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Row, Setup, Task
-from batchloom.cli.tasks.choice import choose_task
-from batchloom.cli.terminal import is_first_rank, note, print_report
+from batchloom.cli.tasks.choice import choose_task, make_task
+from batchloom.cli.terminal import is_first_rank, note, print_report, warning
 from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import BatchError
 from batchloom.results.results import Results
@@ -44,9 +44,8 @@ def run_job(
     """With `scores` it evaluates, and without it predicts."""
     device = choose_device(options.device)
     name = choose_task(checkpoint, options)
-    task: Task = importlib.import_module(f"batchloom.cli.tasks.{name}").make(Setup(checkpoint, table, options, scores))
-    note(f"task {name}: {task.describe()}")
-    task.warn_of_unused_texts()
+    task = make_task(name, Setup(checkpoint, table, options, scores))
+    task.announce(name)
     carried, asked = carried_columns(task)
     try:
         model = task.load().to(device)
@@ -66,7 +65,7 @@ def run_job(
         if report is not None and is_first_rank():
             texts = [field for field, column in carried.items() if column in task.texts]
             try:
-                write_findings(report, summary, task, spool, results, texts)
+                write_evaluation_page(report, summary, task, spool, results, texts)
             except BatchError as error:
                 raise OutputError(str(error)) from None
             note(f"wrote the report {report}")
@@ -110,7 +109,7 @@ def _summary(task: Task, results: Results) -> dict[str, Any]:
     if task.objective is not None:
         task.facts |= {"tokens": round(stats["loss_weight"]), "windowed_rows": stats["windowed_rows"]}
         if not stats["loss_weight"]:
-            note("warning: no token was scored, so there is no loss. The texts are too short, or too few are masked.")
+            warning("no token was scored, so there is no loss. The texts are too short, or too few are masked.")
     resumed = stats.get("resumed_rows", 0)
     if resumed:
         note(f"{resumed:,} of {len(results):,} rows were in the folder already, and were not run again")
@@ -125,3 +124,28 @@ def _summary(task: Task, results: Results) -> dict[str, Any]:
         "resumed_rows": resumed,
         "columns": {"text": task.texts, "label": task.label if task.scores else None},
     }
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        trial = torch.empty(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        trial.cpu()  # The device "meta" takes tensors, but gives none back.
+        return trial.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise typer.BadParameter(str(error).splitlines()[0], param_hint="--device") from None
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the other ranks, if a launcher such as `torchrun` has started any."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -1,12 +1,41 @@
-"""The flags that `evaluate` and `predict` share. `--help` imports this, so it imports nothing heavy."""
+"""The commands' flags, and which tasks take them. `--help` imports this, so it imports nothing heavy."""
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from batchloom.cli.tasks import TASKS
+
+class TaskSpec(NamedTuple):
+    """A task is the module of its name in `tasks`, whose `make(setup)` gives a `Task`.
+
+    Attributes:
+        needs: The model that the task is for, as a message names it.
+        heads: How the names of such models' classes end. With none, any model will do.
+        flags: The fields of `Options` that it takes, of those that not every task does.
+    """
+
+    needs: str
+    heads: tuple[str, ...]
+    flags: tuple[str, ...]
+
+
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+GENERATION_FLAGS = ("prompt", "chat", "system", "max_new_tokens", "num_beams", "temperature", "answer")
+
+TASKS = {
+    "classify": TaskSpec("a sequence classifier", ("ForSequenceClassification",), ("label_map",)),
+    "tag": TaskSpec("a token classifier", ("ForTokenClassification",), ("label_map",)),
+    "masked": TaskSpec(
+        "a masked language model",
+        ("ForMaskedLM", "ForPreTraining", "WithLMHeadModel"),
+        ("context", "stride", "mask_rate"),
+    ),
+    "causal": TaskSpec("a causal language model", _CAUSAL, ("context", "stride")),
+    "generate": TaskSpec("a model that generates", (*_CAUSAL, "ForConditionalGeneration"), GENERATION_FLAGS),
+    "embed": TaskSpec("an encoder", (), ("pooling", "normalize")),
+}
 
 if TYPE_CHECKING:
     TaskName = Enum
@@ -37,11 +66,12 @@ def _panel(title: str | None) -> Any:
 
 _main, _running, _language = _panel(None), _panel("Running"), _panel("Tasks causal and masked")
 _generating, _embedding = _panel("Task generate"), _panel("Task embed")
+_text, _tokens, _padding = _panel("Files of text"), _panel("Files with input_ids"), _panel("Padding")
 
 
 @dataclass(frozen=True)
 class Options:
-    """A flag that only some tasks take is `None` unless it was given."""
+    """The flags of `evaluate` and `predict`. A flag that only some tasks take is `None` unless it was given."""
 
     task: Annotated[TaskName | None, _main(f"{', '.join(TASKS)}. By default from the model's config.", "NAME")] = None
     text: Annotated[list[str] | None, _main("The text column. Give it twice for a pair.", "COLUMN")] = None
@@ -73,6 +103,29 @@ class Options:
 
     pooling: Annotated[Pooling | None, _embedding("mean, cls, max, last, or none for each token's.", "HOW")] = None
     normalize: Annotated[bool | None, _embedding("Scale each vector to length 1.")] = None
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """The flags of `check`."""
+
+    tokenizer: Annotated[str | None, _main("Tokenises text, and gives the vocabulary and context.", "NAME")] = None
+    model: Annotated[str | None, _main("Also gives the task and classes. Only its config is read.", "NAME")] = None
+    context: Annotated[int | None, _main("The most tokens in a row, if not the model's.", "N", min=1)] = None
+    max_length: Annotated[int | None, _main("Longer rows will be cut, so are no fault.", "N", min=1)] = None
+    trust_remote_code: Annotated[bool, _main("Run the model's own code.", None, "--trust-remote-code")] = False
+
+    text: Annotated[list[str] | None, _text("The text column. Give it twice for a pair.", "COLUMN")] = None
+    label: Annotated[str | None, _text("The column of labels, tags or answers.", "COLUMN")] = None
+    task: Annotated[TaskName | None, _text("As for evaluate. It needs --model.", "NAME")] = None
+    label_map: Annotated[list[str] | None, _text("As for evaluate. It needs --model.", "OLD=NEW")] = None
+    prompt: Annotated[str | None, _text("As for evaluate. It needs --model.", "TEXT")] = None
+
+    optional: Annotated[list[str] | None, _tokens("A numeric field that rows may lack.", "FIELD")] = None
+    meta: Annotated[list[str] | None, _tokens("A field that is not for the model.", "FIELD")] = None
+
+    batch_size: Annotated[int, _padding("The rows in a fixed batch. By default 32.", "N", min=1)] = 32
+    max_tokens: Annotated[int, _padding("The budget of a batch or pack. By default 4096.", "N", min=1)] = 4096
 
 
 def flag_of(field: str) -> str:

@@ -15,7 +15,7 @@ import typer
 from batchloom.cli.exits import OutputError
 from batchloom.cli.terminal import note
 from batchloom.cli.wording import in_command_terms
-from batchloom.core.errors import BatchError, count
+from batchloom.core.errors import count
 
 _FORMATS = (".parquet", ".jsonl", ".csv")
 
@@ -33,10 +33,7 @@ def require_writable(out: Path | None, report: Path | None) -> None:
     if report is not None:
         from batchloom.cli.report import page
 
-        try:
-            page.require_writable(report)
-        except BatchError as error:
-            raise OutputError(str(error)) from None
+        page.require_writable(report)
 
 
 @contextmanager
@@ -46,7 +43,7 @@ def saying_how_to_resume(out: Path | None, overwrite: bool) -> Iterator[None]:
     except KeyboardInterrupt as error:
         if out is None:
             advice = "Nothing was saved. With --out DIR, running the same command again would resume."
-        elif not str(error):  # The folder has not been touched.
+        elif not error.args:  # The folder has not been touched.
             advice = "Run the same command again to resume."
         else:
             advice = str(error) + (" Leave out --overwrite, which would start over." if overwrite else "")

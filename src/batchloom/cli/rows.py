@@ -1,25 +1,29 @@
-"""A table to the rows that a task runs on, with the columns that its results carry along."""
+"""A table to the rows that a task runs on, set aside on disk so that a file of any size can be sorted and resumed."""
 
 from __future__ import annotations
 
 import difflib
+import pickle
+import tempfile
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
-from batchloom.batching.names import DECODER, LABELS, PER_TOKEN
 from batchloom.cli.columns import id_columns
 from batchloom.cli.data.table import Block, Table
-from batchloom.cli.spool import Spool
-from batchloom.cli.tasks.base import Task
+from batchloom.cli.exits import OutputError
+from batchloom.cli.tasks.base import INPUT_NAMES, Task
 from batchloom.cli.terminal import is_first_rank
 from batchloom.core.errors import BatchError
 from batchloom.running.loss import LOSS_NAMES
 
+_IN_MEMORY_BYTES = 16 * 2**20
 _BLOCK_ROWS = 512
 # A column of one of these names would be taken for an input or an output of the model.
-_MODELS_OWN = {*PER_TOKEN, *DECODER, *LOSS_NAMES, LABELS, "word_ids", "completion_mask", "second_text", "row_id"}
+_MODELS_OWN = {*INPUT_NAMES, *LOSS_NAMES, "row_id"}
 _MODELS_OWN |= {
     "logits",
     "hidden_states",
@@ -31,12 +35,50 @@ _MODELS_OWN |= {
 }
 
 
+class Spool:
+    """A map-style dataset that holds 16 bytes a row in memory. The file has no name, so only this process reads it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._starts, self.lengths = array("q", [0]), array("q")
+
+    def append(self, row: dict[str, Any], length: int, where: str) -> None:
+        """All rows go in before the first is read."""
+        try:
+            self._starts.append(self._starts[-1] + self._file.write(pickle.dumps((row, where))))
+        except OSError as error:
+            raise OutputError(
+                f"cannot set the tokenised rows aside in {tempfile.gettempdir()}: {error.strerror or error}. "
+                "Set TMPDIR to a larger disk."
+            ) from None
+        self.lengths.append(length)
+
+    def _record(self, index: int) -> Any:
+        self._file.seek(self._starts[index])
+        return pickle.loads(self._file.read(self._starts[index + 1] - self._starts[index]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._record(index)[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def where(self, index: int) -> str:
+        return str(self._record(index)[1])
+
+    def close(self) -> None:
+        self._file.close()
+
+
 def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
     """The columns that the results carry, by the name that they get there; and the outputs that `--keep` names."""
     table, taken = task.table, {*_MODELS_OWN, *task.outputs, *task.notes}
     asked = task.options.keep or []
     kept = [name for name in asked if table.has(name) or table.reaches(name)]
-    # Only a run shows all of a model's outputs, but a slip in a column's name need not wait for one.
+    # Only a run shows all of a model's outputs, but a typo in a column's name need not wait for one.
     for name in asked:
         root = name.partition(".")[0]
         if name not in kept and root not in taken and difflib.get_close_matches(root, table.columns, cutoff=0.7):
@@ -59,7 +101,7 @@ def listing_columns(table: Table, asked: list[str]) -> Iterator[None]:
     try:
         yield
     except BatchError as error:
-        if "--keep" in str(error) and any(repr(name) in str(error) for name in asked):
+        if error.field in asked and error.position is None:
             raise BatchError(f"{error} The columns of {table.name} are {table.listing()}.") from None
         raise
 

@@ -20,8 +20,18 @@ def is_first_rank() -> bool:
 
 def note(message: object, *, every_rank: bool = False) -> None:
     text = visible(message)
-    if text.startswith(_WARNING):
+    if text.startswith(_WARNING):  # The file readers warn in this way.
         _warnings.append(text.removeprefix(_WARNING))
+    _write(text, every_rank)
+
+
+def warning(message: object) -> None:
+    """A note that `--report` lists too."""
+    _warnings.append(text := visible(message))
+    _write(f"warning: {text}", every_rank=False)
+
+
+def _write(text: str, every_rank: bool) -> None:
     if every_rank or is_first_rank():
         from tqdm import tqdm
 

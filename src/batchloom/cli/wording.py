@@ -2,54 +2,80 @@
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from batchloom.cli.exits import OutputError
-from batchloom.cli.terminal import note
-from batchloom.core.errors import BatchError
+from batchloom.cli.options import CheckOptions, Options, flag_of
+from batchloom.core.errors import BatchError, Wording, dataset_row, wording
 
-_PHRASES = {
-    "overwrite=True": "--overwrite",
-    "batch_size=1": "--batch-size 1",
-    "Lower max_tokens": "Lower --max-tokens",
-    "stride=": "--stride",
-    "keep=": "--keep",
-    "out=": "--out",
-    "Results.open(folder, partial=True)": "export --partial",
-    "the same call": "the same command",
-    "the same evaluation again": "the same command again",
-    "Mask the padding in it, or pass": "Pass",
-    "cut the rows first with chunk()": "cut the rows with --max-length",
-    "Outputs past memory_limit": "Large outputs",
-}
-_PHRASE = re.compile("|".join(rf"\b{re.escape(phrase)}" for phrase in _PHRASES))
+
+def _flags_of(options: type) -> dict[str, str]:
+    return {field.name: flag_of(field.name) for field in dataclasses.fields(options)}
+
+
+@dataclasses.dataclass(frozen=True)
+class CommandWording(Wording):
+    """An option that is not in `flags`, and a phrase that is not in `phrases`, keep their Python spelling."""
+
+    flags: Mapping[str, str]
+    phrases: Mapping[str, str]
+    where: Callable[[int], str] | None = None
+
+    def option(self, name: str, value: object) -> str:
+        if name not in self.flags or value is False:
+            return super().option(name, value)
+        return self.flags[name] if value is None or value is True else f"{self.flags[name]} {value}"
+
+    def row(self, row: int) -> str:
+        return super().row(row) if self.where is None else self.where(row)
+
+    def phrase(self, text: str) -> str:
+        return self.phrases.get(text, text)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = wording.set(self)
+        try:
+            yield
+        finally:
+            wording.reset(token)
+
+
+def run_wording(where: Callable[[int], str] | None = None) -> CommandWording:
+    """For `evaluate`, `predict` and `export`."""
+    flags = _flags_of(Options) | {"out": "--out", "partial": "export --partial"}
+    phrases = {
+        "Results.open(folder, partial=True)": "export --partial",
+        "the same call": "the same command",
+        "the same evaluation": "the same command",
+        "Mask the padding in it, or pass": "Pass",
+        "cut the rows first with chunk()": "cut the rows with --max-length",
+        "Outputs past memory_limit": "Large outputs",
+    }
+    return CommandWording(flags, phrases, where)
+
+
+def check_wording() -> CommandWording:
+    phrases = {
+        "Field(optional=True)": "--optional FIELD",
+        "Field(meta=True)": "--meta FIELD",
+        "max_length": "--max-length",
+    }
+    return CommandWording(_flags_of(CheckOptions), phrases)
 
 
 @contextmanager
 def in_command_terms(where: Callable[[int], str] | None = None) -> Iterator[None]:
-    """`where` gives the file and line of a dataset row."""
-
-    def reworded(message: object) -> str:
-        text = _PHRASE.sub(lambda match: _PHRASES[match[0]], str(message))
-        if where is None:
-            return text
-        text = re.sub(r", among them \[[\d, ]*\]", "", text)
-        return re.sub(r"dataset row (\d+)", lambda match: where(int(match[1])), text)
-
-    def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        note(f"warning: {reworded(message)}")
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
+    """Around a call of the library that runs or exports. `where` gives the file and line of a dataset row."""
+    with run_wording(where).active():
         try:
             yield
         except BatchError as error:
-            kind = OutputError if isinstance(error.__cause__, OSError) else type(error)
-            at_row = f"dataset row {error.row}: {error.problem}"
-            raise kind(reworded(error if error.row is None else at_row)) from None
-        except KeyboardInterrupt as error:
-            raise KeyboardInterrupt(reworded(error)) from None
+            kind = OutputError if isinstance(error.__cause__, OSError) else BatchError
+            if error.row is not None:  # Its field is one that the task made, which the user has never seen.
+                raise kind(f"{dataset_row(error.row)}: {error.problem}") from None
+            if kind is OutputError:
+                raise kind(str(error)) from None
+            raise

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchloom.cli.report import tables
-from batchloom.cli.report.parts import number, section
+from batchloom.cli.report.tables import number, section
 from batchloom.core.errors import count
 from batchloom.core.histogram import Bins
 from batchloom.core.layout import Array

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from batchloom.cli.exits import OutputError
-from batchloom.cli.report.parts import number
+from batchloom.cli.report.tables import number
 from batchloom.core.markup import as_html, tag
 
 # The browser itself then refuses scripts and requests, should one ever slip into the page.

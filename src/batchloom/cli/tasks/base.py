@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS
-from batchloom.cli.columns import choose_label, texts_of
+from batchloom.batching.names import DECODER, IDS, LABELS, PER_TOKEN
+from batchloom.cli.columns import choose_label, texts_of, unused_texts
 from batchloom.cli.data.table import Block, Table
-from batchloom.cli.layouts import unused_texts
+from batchloom.cli.exits import RowError
 from batchloom.cli.models import Checkpoint, token_limit
 from batchloom.cli.options import Options
 from batchloom.cli.tasks.labels import Renamings
-from batchloom.cli.terminal import note
+from batchloom.cli.terminal import note, warning
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import context_length
 from batchloom.results.results import Results
@@ -26,6 +26,8 @@ from batchloom.running.forward import Forward
 
 Row = dict[str, Any]
 TRUNCATED, SKIPPED = "truncated", "skipped"
+# The fields that a task or a collator may give the model. A file's column must not be taken for one of them.
+INPUT_NAMES = frozenset({*PER_TOKEN, *DECODER, LABELS, "word_ids", "completion_mask", "second_text"})
 
 
 @dataclass(frozen=True)
@@ -45,27 +47,43 @@ class Verdict(NamedTuple):
     details: Mapping[str, object]
 
 
+class Notice(NamedTuple):
+    """What was done with some rows. Their number, such as "3 rows", goes between `before` and `after`."""
+
+    kind: str
+    before: str
+    after: str = ""
+    column: str | None = None
+
+    @classmethod
+    def empty(cls, kind: str, column: str) -> Notice:
+        return cls(kind, f"{column!r} is empty in", column=column)
+
+    def about(self, rows: str) -> str:
+        return f"{self.before} {rows} {self.after}".rstrip()
+
+
 class Notices:
     """Counts the rows that were not taken as they are, and says each kind once, with its first row."""
 
     def __init__(self) -> None:
         self.counts = Counter[str]()
-        self._first: dict[str, tuple[str, str]] = {}
+        self._first: dict[str, tuple[Notice, str]] = {}
         self._in_block: set[tuple[str, int]] = set()
 
-    def add(self, kind: str, message: str, block: Block, position: int) -> None:
-        """`ROWS` in the message stands for their number."""
+    def add(self, notice: Notice, block: Block, position: int) -> None:
+        kind = notice.kind
         self.counts[kind] += (kind, position) not in self._in_block
         self._in_block.add((kind, position))
-        self._first.setdefault(kind, (message, block.where(position)))
+        self._first.setdefault(kind, (notice, block.where(position)))
 
     def next_block(self) -> None:
         """Within a block a row counts once, even if both its texts were cut."""
         self._in_block.clear()
 
     def say(self) -> None:
-        for kind, (message, where) in self._first.items():
-            note(f"warning: {message.replace('ROWS', count(self.counts[kind], 'row'))}; the first is {where}.")
+        for kind, (notice, where) in self._first.items():
+            warning(f"{notice.about(count(self.counts[kind], 'row'))}; the first is {where}.")
 
 
 class Task(ABC):
@@ -109,6 +127,10 @@ class Task(ABC):
         options = self.options
         return choose_label(self.table, options.label, required and self.scores, usual, options.text or ())
 
+    def announce(self, name: str) -> None:
+        note(f"task {name}: {self.describe()}")
+        self.warn_of_unused_texts()
+
     def describe(self) -> str:
         """The choices that were made, for the user to check."""
         labels = f", labels from {self.label!r}" if self.label and self.scores else ""
@@ -121,7 +143,7 @@ class Task(ABC):
             return
         if unused := unused_texts(self.table, [*self.texts, self.label, *(options.keep or ())]):
             names = ", ".join(map(repr, unused[:5]))
-            note(f"warning: the model is not given the text in {names}. {self.how_to_use(unused[0])}")
+            warning(f"the model is not given the text in {names}. {self.how_to_use(unused[0])}")
 
     def how_to_use(self, unused: str) -> str:
         if self.takes_pairs and len(self.texts) == 1:
@@ -179,7 +201,7 @@ class Task(ABC):
         texts = texts_of(block, name)
         for position, text in enumerate(texts):
             if not text.strip():
-                self.notices.add(f"empty {name}", f"{name!r} is empty in ROWS", block, position)
+                self.notices.add(Notice.empty(f"empty {name}", name), block, position)
         return texts
 
     def tokenise(self, block: Block, *texts: Sequence[Any], **options: Any) -> list[Any]:
@@ -190,25 +212,14 @@ class Task(ABC):
 
         def encode(positions: Sequence[int], limit: int | None) -> list[Row]:
             columns = ([column[position] for position in positions] for column in texts)
-            made = self.tokenizer(
-                *columns,
-                truncation=bool(limit),
-                max_length=limit,
-                return_attention_mask=False,
-                verbose=False,
-                **options,
-            )
-            rows = [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
-            for number, row in enumerate(rows if options.get("is_split_into_words") else ()):
-                row["word_ids"] = made.word_ids(number)
-            return rows
+            return token_rows(self.tokenizer, *columns, truncation=bool(limit), max_length=limit, **options)
 
         rows = encode(range(len(block)), self.limit and self.limit + 1)
         if too_long := [position for position, row in enumerate(rows) if self.limit and len(row[IDS]) > self.limit]:
-            end = " at the start" if self.tokenizer.truncation_side == "left" else ""
+            end = "at the start " if self.tokenizer.truncation_side == "left" else ""
             for position, row in zip(too_long, encode(too_long, self.limit), strict=True):
                 rows[position] = row
-                self.notices.add(TRUNCATED, f"truncated ROWS{end} to {self.limit:,} tokens", block, position)
+                self.notices.add(Notice(TRUNCATED, "truncated", f"{end}to {self.limit:,} tokens"), block, position)
         return rows
 
     def encode_texts(self, block: Block, *texts: Sequence[str], **options: Any) -> list[Row]:
@@ -216,8 +227,17 @@ class Task(ABC):
         rows = self.tokenise(block, *texts, **options)
         for position, row in enumerate(rows):
             if not row[IDS]:
-                raise BatchError(f"{block.where(position)}: the text gives no tokens. Remove the row.")
+                raise RowError(block.where(position), "the text gives no tokens. Remove the row.")
         return rows
+
+
+def token_rows(tokenizer: Any, *texts: Sequence[Any], **options: Any) -> list[Row]:
+    """One row for each text or pair, without an attention mask, which the collator makes."""
+    made = tokenizer(*texts, return_attention_mask=False, verbose=False, **options)
+    rows = [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
+    for number, row in enumerate(rows if options.get("is_split_into_words") else ()):
+        row["word_ids"] = made.word_ids(number)
+    return rows
 
 
 def reading_step(

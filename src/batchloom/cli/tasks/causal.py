@@ -10,10 +10,10 @@ import typer
 
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.causal import CausalLM
-from batchloom.cli.columns import LABELS, choose_texts, texts_of
+from batchloom.cli.columns import USUAL_LABELS, choose_texts, texts_of
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError
-from batchloom.cli.tasks.base import SKIPPED, Row, Setup, Task
+from batchloom.cli.tasks.base import SKIPPED, Notice, Row, Setup, Task
 from batchloom.core.compare import agree
 from batchloom.core.model import context_length
 
@@ -28,7 +28,7 @@ class LanguageTask(Task):
         super().__init__(setup)
         if self.options.label is not None:
             raise typer.BadParameter("this task scores the texts themselves. Leave it out.", param_hint="--label")
-        label = self.choose_label(LABELS, required=False)
+        label = self.choose_label(USUAL_LABELS, required=False)
         self.texts = choose_texts(self.table, self.options.text or [], label, pairs=False)
 
     def load(self) -> Any:
@@ -48,7 +48,7 @@ class LanguageTask(Task):
         rows = self.tokenise(block, texts, return_token_type_ids=False)
         for position, (text, row) in enumerate(zip(texts, rows, strict=True)):
             if not text.strip() or not row[IDS]:
-                self.notices.add(SKIPPED, f"skipped ROWS with no text in {name!r}", block, position)
+                self.notices.add(Notice(SKIPPED, "skipped", f"with no text in {name!r}", name), block, position)
                 rows[position] = None
         return rows
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import typer
 
 from batchloom.cli.exits import ModelError
 from batchloom.cli.models import Checkpoint
-from batchloom.cli.options import Options, flag_of
-from batchloom.cli.tasks import GENERATION_FLAGS, TASKS
+from batchloom.cli.options import GENERATION_FLAGS, TASKS, Options, flag_of
+from batchloom.cli.tasks.base import Setup, Task
 
 
 def choose_task(checkpoint: Checkpoint, options: Options) -> str:
@@ -38,8 +39,14 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> str:
     return name
 
 
+def make_task(name: str, setup: Setup) -> Task:
+    """Only that task's module is imported, since some bring a scoring library."""
+    task: Task = importlib.import_module(f"{__package__}.{name}").make(setup)
+    return task
+
+
 def _fitting(architecture: str, config: Any) -> list[str]:
-    names = [name for name, kind in TASKS.items() if architecture.endswith(kind.heads)]
+    names = [name for name, spec in TASKS.items() if architecture.endswith(spec.heads)]
     if getattr(config, "is_encoder_decoder", False) and not architecture.endswith("Classification"):
         return ["generate"] if names or architecture.endswith(("MTModel", "EncoderDecoderModel")) else []
     if names == ["generate"]:  # A decoder that also takes images or sound.
@@ -48,7 +55,7 @@ def _fitting(architecture: str, config: Any) -> list[str]:
 
 
 def _refuse_others_flags(name: str, options: Options) -> None:
-    for flag in dict.fromkeys(flag for kind in TASKS.values() for flag in kind.flags):
+    for flag in dict.fromkeys(flag for spec in TASKS.values() for flag in spec.flags):
         if flag not in TASKS[name].flags and getattr(options, flag) is not None:
-            takers = " or ".join(other for other, kind in TASKS.items() if flag in kind.flags)
+            takers = " or ".join(other for other, spec in TASKS.items() if flag in spec.flags)
             raise typer.BadParameter(f"it is for --task {takers}, but the task is {name}.", param_hint=flag_of(flag))

@@ -1,10 +1,13 @@
-"""One class for each text or pair of texts. Models that give a number or several classes have modules of their own."""
+"""One class, several classes or a number for each text or pair of texts."""
 
 from __future__ import annotations
 
 import itertools
+import math
+import re
+from abc import abstractmethod
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -12,40 +15,81 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import LABELS
-from batchloom.cli.data.table import Block
+from batchloom.batching.names import IDS, LABELS
+from batchloom.cli.columns import SCORES, USUAL_LABELS, as_list, choose_texts
+from batchloom.cli.data.table import Block, Table
+from batchloom.cli.exits import ModelError, RowError
 from batchloom.cli.report import charts
-from batchloom.cli.tasks.base import Row, Setup, Task
-from batchloom.cli.tasks.labels import Classes
-from batchloom.cli.tasks.multilabel import MultiLabel
-from batchloom.cli.tasks.regression import Regression
-from batchloom.cli.tasks.sequence import SequenceTask
-from batchloom.cli.terminal import note
-from batchloom.core.errors import BatchError
+from batchloom.cli.tasks.base import Row, Setup, Task, Verdict, reading_step
+from batchloom.cli.tasks.labels import Classes, class_names, spelled, whole_number
+from batchloom.cli.terminal import warning
 
 _MOST_DRAWN_CLASSES = 2000
+_SCORED_TOGETHER = 1024
 
 
-def make(setup: Setup) -> Task:
-    config = setup.checkpoint.config
-    kind = getattr(config, "problem_type", None)
-    if kind == "multi_label_classification":
-        return MultiLabel(setup)
-    return Regression(setup) if kind == "regression" or config.num_labels == 1 else Classify(setup)
+class SequenceTask(Task):
+    """What the heads that judge a whole text or pair share."""
+
+    head, scored = "ForSequenceClassification", ("prediction", "loss")
+    usual_labels: Sequence[str] = USUAL_LABELS
+    takes_pairs = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.label = self.choose_label(self.usual_labels)
+        self.texts = choose_texts(self.table, self.options.text or [], self.label)
+        self.names = class_names(self.checkpoint.config, self.renamings)
+        self.notes = self.stored = ("label",) if self.scores else ()
+        self._endings: set[int] = set()
+
+    @abstractmethod
+    def labels(self, block: Block, column: str) -> Iterable[Row]:
+        """For each row, `labels` for the model and `label` for people."""
+
+    @staticmethod
+    @abstractmethod
+    def read(outputs: Any, batch: Batch, names: Sequence[str]) -> Row:
+        """The `prediction` and more, from the logits."""
+
+    def encode(self, block: Block) -> list[Row]:
+        labels = list(self.labels(block, self.label)) if self.scores and self.label else [{}] * len(block)
+        rows = self.encode_texts(block, *(self.read_texts(block, name) for name in self.texts))
+        self._endings.update(row[IDS][-1] for row in rows)
+        return [row | label for row, label in zip(rows, labels, strict=True)]
+
+    def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
+        if getattr(model.config, "pad_token_id", None) is None:
+            # A decoder takes the last token that is not its pad id, so that must be an id in which no row ends.
+            model.config.pad_token_id = next(id_ for id_ in itertools.count() if id_ not in self._endings)
+        axes = {"prediction": ("row",), "score": ("row",), "probabilities": ("row", None)}
+        return reading_step(model, keep, self.scores, self.read, axes, names=self.names)
+
+    def judge(self, row: Row, result: Row) -> Verdict:
+        loss, shown = float(result["loss"]), {"label": row["label"], "predicted": result["prediction"]}
+        shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in shown.items()}
+        return Verdict(loss, {**shown, "loss": loss})
 
 
-class Classify(SequenceTask):
-    outputs, metrics = ("prediction", "score", "logits"), ("accuracy", "f1")
+class _ClassTask(SequenceTask):
+    """The labels are among the model's classes."""
+
+    metrics = ("accuracy", "f1")
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if self.scores and self.label:
             self._classes = Classes(self.names, self.table, self.label, self.renamings)
 
+
+class Classify(_ClassTask):
+    """One class for each row."""
+
+    outputs = ("prediction", "score", "logits")
+
     def labels(self, block: Block, column: str) -> Iterable[Row]:
         for position, value in enumerate(block.column(column)):
-            if (id_ := self._classes.id_of(value)) is None:
-                raise BatchError(f"{block.where(position)}: {self._classes.refusal(value)}")
+            id_ = self._classes.require_id(value, block, position)
             yield {LABELS: id_, "label": self.names[id_]}
 
     @staticmethod
@@ -66,7 +110,7 @@ class Classify(SequenceTask):
         if len(ids) == 2:
             f1 = classification.binary_f1_score(guesses, wanted)
             if not wanted.any():
-                note(f"warning: f1 is that of class 1, {self.names[1]!r}, which no row has as its label. So it is 0.")
+                warning(f"f1 is that of class 1, {self.names[1]!r}, which no row has as its label. So it is 0.")
         else:  # Numbered anew, since the matrix behind the score would not fit for many thousands of classes.
             seen, (wanted, guesses) = torch.unique(self._pairs, return_inverse=True)
             f1 = classification.multiclass_f1_score(guesses, wanted, max(len(seen), 2), average="macro")
@@ -81,3 +125,136 @@ class Classify(SequenceTask):
         counts = np.zeros((len(seen), len(seen)), np.int64)
         np.add.at(counts, tuple(places.reshape(2, -1)), 1)
         return [charts.confusion([self.names[id_] for id_ in seen], counts)]
+
+
+class MultiLabel(_ClassTask):
+    """Any number of classes for each row, given by name or as a 0 or 1 for every class."""
+
+    outputs = ("prediction", "probabilities", "logits")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if self.scores and self.label:
+            cells = (_items(cell) for block in self.table.blocks() for cell in block.column(self.label or ""))
+            self._are_indicators = all(
+                len(items) == len(self.names) and {whole_number(spelled(item)) for item in items} <= {0, 1}
+                for items in cells
+            )
+
+    def describe(self) -> str:
+        return f"{super().describe()}; a text may have several classes"
+
+    def labels(self, block: Block, column: str) -> Iterable[Row]:
+        for position, cell in enumerate(block.column(column)):
+            items = _items(cell)
+            if self._are_indicators:
+                ids = [id_ for id_, item in enumerate(items) if whole_number(spelled(item))]
+            else:
+                ids = sorted({self._classes.require_id(item, block, position) for item in items})
+            yield {
+                LABELS: [float(id_ in ids) for id_ in range(len(self.names))],
+                "label": [self.names[id_] for id_ in ids],
+            }
+
+    @staticmethod
+    def read(outputs: Any, batch: Batch, names: Sequence[str]) -> Row:
+        logits = outputs["logits"].float()
+        chosen = [list(itertools.compress(names, row)) for row in (logits > 0).tolist()]
+        return {"prediction": chosen, "probabilities": logits.sigmoid()}
+
+    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
+        from torchmetrics.functional.classification import binary_stat_scores
+
+        counts, correct, rows, pairs = torch.zeros(5, dtype=torch.int64), 0, 0, iter(answered)
+        while part := list(itertools.islice(pairs, _SCORED_TOGETHER)):
+            wanted = torch.tensor([row[LABELS] for row, _ in part]).long()
+            guesses = torch.tensor([[name in result["prediction"] for name in self.names] for _, result in part]).long()
+            counts += binary_stat_scores(guesses, wanted)
+            correct, rows = correct + int((guesses == wanted).all(1).sum()), rows + len(part)
+        hits, false_alarms, _, misses, _ = counts.tolist()
+        self.facts |= {"correct": correct, "f1_average": "micro"}
+        return {"accuracy": correct / rows, "f1": 2 * hits / max(2 * hits + false_alarms + misses, 1)}
+
+
+def _items(cell: Any) -> list[Any]:
+    items = as_list(cell)
+    return [item for item in re.split("[,;|]", spelled(cell)) if item.strip()] if items is None else items
+
+
+class Regression(SequenceTask):
+    """A number for each row."""
+
+    outputs: tuple[str, ...] = ("prediction", "logits")
+    metrics = ("mse", "mae", "pearson", "spearman")
+    usual_labels = (*USUAL_LABELS, *SCORES)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        if len(self.names) > 1:
+            if self.scores:
+                raise ModelError(f"the model gives {len(self.names)} numbers a text. Use predict, or Python.")
+            self.outputs = ("logits",)
+
+    def describe(self) -> str:
+        return f"{super().describe()}; the model gives a number"
+
+    def labels(self, block: Block, column: str) -> Iterable[Row]:
+        return ({LABELS: number, "label": number} for number in numbers_of(self.table, block, column))
+
+    @staticmethod
+    def read(outputs: Any, batch: Batch, names: Sequence[str]) -> Row:
+        return {"prediction": outputs["logits"][:, 0].float().tolist()} if len(names) == 1 else {}
+
+    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
+        from torchmetrics.functional import regression
+
+        guesses, wanted = as_tensors((result["prediction"], row["label"]) for row, result in answered)
+        if bool(((wanted == 0) | (wanted == 1)).all()):
+            warning(
+                "every label is 0 or 1, but mse, mae and loss compare them with the model's raw output. "
+                "If that is a logit, as for a cross-encoder, they mean little: go by spearman."
+            )
+        return {
+            "mse": float(regression.mean_squared_error(guesses, wanted)),
+            "mae": float(regression.mean_absolute_error(guesses, wanted)),
+            **correlations(guesses, wanted),
+        }
+
+
+def numbers_of(table: Table, block: Block, column: str) -> Iterator[float]:
+    for position, value in enumerate(block.column(column)):
+        if (number := table.number(value)) is None:
+            found = "nothing" if value in (None, "") else repr(value)[:40]
+            raise RowError(
+                block.where(position),
+                f"expected a number in {column!r}, but found {found}. "
+                "Fix the row, or name another column with --label.",
+                column,
+            )
+        yield number
+
+
+def as_tensors(pairs: Iterable[tuple[float, float]]) -> torch.Tensor:
+    return torch.frombuffer(array("d", itertools.chain.from_iterable(pairs)), dtype=torch.float64).view(-1, 2).T
+
+
+def correlations(guesses: torch.Tensor, wanted: torch.Tensor) -> dict[str, float]:
+    from torchmetrics.functional import regression
+
+    if not (guesses.amax() > guesses.amin() and wanted.amax() > wanted.amin()):
+        warning("there is no correlation, since the labels or the predictions do not vary or are not numbers.")
+        return {"pearson": math.nan, "spearman": math.nan}
+    # torchmetrics takes a small variance for none, and the scale does not change a correlation.
+    scaled = [(values - values.mean()) / values.std() for values in (guesses, wanted)]
+    return {
+        "pearson": float(regression.pearson_corrcoef(*scaled)),
+        "spearman": float(regression.spearman_corrcoef(guesses, wanted)),
+    }
+
+
+def make(setup: Setup) -> Task:
+    config = setup.checkpoint.config
+    kind = getattr(config, "problem_type", None)
+    if kind == "multi_label_classification":
+        return MultiLabel(setup)
+    return Regression(setup) if kind == "regression" or config.num_labels == 1 else Classify(setup)

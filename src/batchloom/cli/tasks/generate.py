@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import unicodedata
 from collections import defaultdict
@@ -12,18 +13,23 @@ import torch
 import typer
 
 from batchloom.batching.batch import Batch
-from batchloom.cli.columns import text_problem
+from batchloom.cli.columns import TEXTS, as_list, choose_texts, text_problem, texts_of
 from batchloom.cli.data.nested import how_to_fix
-from batchloom.cli.data.table import Block
+from batchloom.cli.data.table import Block, Table
+from batchloom.cli.exits import ModelError, RowError
 from batchloom.cli.models import token_limit
-from batchloom.cli.tasks.base import Row, Setup, Task, Verdict
-from batchloom.cli.tasks.prompts import Prompts
-from batchloom.cli.terminal import note
-from batchloom.core.errors import BatchError, count
+from batchloom.cli.options import Options
+from batchloom.cli.tasks.base import Notice, Row, Setup, Task, Verdict
+from batchloom.cli.terminal import warning
+from batchloom.core.errors import count
 from batchloom.core.model import context_length
 from batchloom.results.results import Results
 from batchloom.running.generate import Generate
 
+_PROMPT_COLUMNS = (*TEXTS, "prompt", "question", "instruction", "input", "source", "article", "messages")
+# Not `str.format`, which would follow dots and brackets in a column's name into Python objects.
+_PART = re.compile(r"\{\{|\}\}|\\n|\{([^{}]*)\}")
+_LITERAL = {"{{": "{", "}}": "}", "\\n": "\n"}
 _REFERENCES = (
     "answer",
     "answers",
@@ -40,6 +46,79 @@ _REFERENCES = (
 )
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _NEW_TOKENS = 128
+
+
+class Prompts:
+    """The text that a model is given to continue: a column, a template over columns, or a conversation."""
+
+    def __init__(self, table: Table, options: Options, label: str | None, tokenizer: Any) -> None:
+        self._template, self._system, self._tokenizer = options.prompt, options.system, tokenizer
+        has_template = bool(getattr(tokenizer, "chat_template", None))
+        self.is_chat = has_template if options.chat is None else options.chat
+        if options.system is not None and options.chat is False:
+            raise typer.BadParameter("it needs the chat template. Leave out --no-chat.", param_hint="--system")
+        if (self.is_chat or options.system is not None) and not has_template:
+            raise ModelError("the model has no chat template. Leave out --chat and --system, and use --prompt.")
+        names = [match[1] for match in _PART.finditer(options.prompt or "") if match[1] is not None]
+        if options.prompt is not None and not names:
+            raise typer.BadParameter(
+                f"it names no column, so every row would be the same. Write one as in '{{{table.columns[0]}}}'.",
+                param_hint="--prompt",
+            )
+        self._named: dict[str, str] = {}
+        for name in names:
+            is_the_text = not name or (name == "text" and bool(options.text or not table.has(name)))
+            self._named[name] = self._text(table, options, label) if is_the_text else table.named(name, "--prompt")
+        self.columns = list(dict.fromkeys(self._named.values())) or [self._text(table, options, label)]
+
+    @staticmethod
+    def _text(table: Table, options: Options, label: str | None) -> str:
+        return choose_texts(table, options.text or [], label, _PROMPT_COLUMNS, pairs=False)[0]
+
+    def of(self, block: Block) -> list[str]:
+        if self._template is not None:
+            columns = {name: block.column(name) for name in self.columns}
+            cells: list[Any] = [self._filled(columns, block, position) for position in range(len(block))]
+        elif self.is_chat:
+            cells = block.column(self.columns[0])
+        else:
+            return texts_of(block, self.columns[0])
+        return [self._chat(cell, block.where(place)) for place, cell in enumerate(cells)] if self.is_chat else cells
+
+    def _filled(self, columns: dict[str, list[Any]], block: Block, position: int) -> str:
+        def fill(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return _LITERAL[match[0]]
+            cell = columns[self._named[match[1]]][position]
+            text = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, (list, dict)) else str(cell)
+            if found := text_problem(None if cell is None else text):
+                problem = f"--prompt needs {match[1]!r}, but found {found}. Fix the row."
+                raise RowError(block.where(position), problem, self._named[match[1]])
+            return text
+
+        return _PART.sub(fill, self._template or "")
+
+    def _chat(self, cell: Any, where: str) -> str:
+        is_conversation = isinstance(cell, list) or (self._template is None and self.columns[0].lower() == "messages")
+        messages = (as_list(cell) or [None]) if is_conversation else [{"role": "user", "content": cell}]
+        for message in messages:
+            if not isinstance(message, dict) or any(text_problem(message.get(key)) for key in ("role", "content")):
+                fix = how_to_fix(self.columns[0], None if is_conversation else cell, "--text")
+                raise RowError(
+                    where,
+                    f"expected text, or messages with a role and a content, in {self.columns[0]!r}, "
+                    f"but found {repr(cell)[:60]}. {fix}",
+                    self.columns[0],
+                )
+        if messages[-1]["role"] == "assistant":
+            raise RowError(where, "the messages end with the assistant's. Move it to a column of its own.")
+        system = [] if self._system is None else [{"role": "system", "content": self._system}]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(system + messages, tokenize=False, add_generation_prompt=True)
+            )
+        except Exception as error:  # A template raises what it likes.
+            raise RowError(where, f"the model's chat template refuses the row: {error}") from None
 
 
 class Answering(Generate):
@@ -97,13 +176,13 @@ class GenerateTask(Task):
             texts = [str(item) if isinstance(item, (int, float)) else item for item in (cell if several else [cell])]
             if found := next(filter(None, map(text_problem, texts or [None])), None):
                 fix = how_to_fix(self.label or "", cell, "--label")
-                raise BatchError(
-                    f"{block.where(position)}: expected an answer in {self.label!r}, but found {found}. {fix}"
-                )
+                problem = f"expected an answer in {self.label!r}, but found {found}. {fix}"
+                raise RowError(block.where(position), problem, self.label)
             if not any(text.strip() for text in texts):
-                self.notices.add("no answer", f"{self.label!r} is empty in ROWS", block, position)
+                self.notices.add(Notice.empty("no answer", self.label or ""), block, position)
             if self._answer is not None and not any(map(self._answer.search, texts)):
-                self.notices.add("no match", f"--answer finds nothing in {self.label!r} in ROWS", block, position)
+                notice = Notice("no match", f"--answer finds nothing in {self.label!r} in", column=self.label)
+                self.notices.add(notice, block, position)
             rows[position]["reference"] = texts if several else texts[0]
         return rows
 
@@ -118,12 +197,12 @@ class GenerateTask(Task):
     def conclude(self, results: Results) -> None:
         self.facts["unfinished_rows"] = cut = sum(not finished for finished in results.column("finished"))
         if cut:
-            note(
-                f"warning: {count(cut, 'answer')} reached the limit of {count(self._new_tokens, 'new token')} "
+            warning(
+                f"{count(cut, 'answer')} reached the limit of {count(self._new_tokens, 'new token')} "
                 "before the model ended them. Raise it with --max-new-tokens."
             )
 
-    def _essence(self, text: str) -> str | None:
+    def _extracted(self, text: str) -> str | None:
         if self._answer is None:
             return text.strip()
         matches = list(self._answer.finditer(text))
@@ -137,8 +216,8 @@ class GenerateTask(Task):
         sums, rows = defaultdict[str, float](float), 0
         for row, result in answered:
             guess, references = result["prediction"], _references(row)
-            essence = self._essence(guess)
-            sums["exact_match"] += essence is not None and essence in map(self._essence, references)
+            extracted = self._extracted(guess)
+            sums["exact_match"] += extracted is not None and extracted in map(self._extracted, references)
             for name, value in rouge_scores(guess, references).items():
                 sums[name] += value
             bleu.update([guess], [references])

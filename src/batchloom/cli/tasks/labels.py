@@ -9,8 +9,9 @@ from typing import Any
 import typer
 
 from batchloom.cli.data.nested import how_to_fix
-from batchloom.cli.data.table import Table
-from batchloom.cli.terminal import note
+from batchloom.cli.data.table import Block, Table
+from batchloom.cli.exits import RowError
+from batchloom.cli.terminal import note, warning
 
 _SHOWN = 12
 
@@ -37,8 +38,8 @@ class Renamings:
 
     def warn_of_unused(self) -> None:
         if self._unused:
-            note(
-                f"warning: --label-map changed nothing for {', '.join(map(repr, self._unused.values()))}. OLD must be "
+            warning(
+                f"--label-map changed nothing for {', '.join(map(repr, self._unused.values()))}. OLD must be "
                 "a label that is scored, or a class that the model only numbers, such as LABEL_0."
             )
 
@@ -70,6 +71,10 @@ def whole_number(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def no_label(column: str) -> str:
+    return f"no label in {column!r}. Fill it in, or remove the row."
+
+
 class Classes:
     """Reads one column's labels as class ids, or as the model's own names in any letter case."""
 
@@ -92,8 +97,8 @@ class Classes:
         if data_names is None or any(name.casefold() in self._by_name or name in self._renamed for name in data_names):
             return data_names
         if not are_unnamed(self.names):
-            note(
-                f"warning: the data calls its classes {listed(data_names)}, and the model {listed(self.names)}. "
+            warning(
+                f"the data calls its classes {listed(data_names)}, and the model {listed(self.names)}. "
                 "They are paired by id; --label-map pairs them by name."
             )
         return None
@@ -105,7 +110,7 @@ class Classes:
         old = text if number is None else str(number)
         return self._renamed.of(old) if old in self._renamed else text
 
-    def id_of(self, value: Any) -> int | None:
+    def _id_of(self, value: Any) -> int | None:
         name = self._name(spelled(value)).casefold()
         number = whole_number(name)
         if number is None and name in self._by_name:
@@ -117,10 +122,15 @@ class Classes:
             note(f"numbers in {self._column!r} are read as the model's class ids: {listed(self.names)}")
         return None if number is None else self._by_number.get(number)
 
-    def refusal(self, value: Any) -> str:
+    def require_id(self, value: Any, block: Block, position: int) -> int:
+        if (id_ := self._id_of(value)) is None:
+            raise RowError(block.where(position), self._refusal(value), self._column)
+        return id_
+
+    def _refusal(self, value: Any) -> str:
         text, name = spelled(value), self._name(spelled(value))
         if not text:
-            return f"no label in {self._column!r}. Fill it in, or remove the row."
+            return no_label(self._column)
         if isinstance(value, dict):
             return f"an object in {self._column!r}, not a label. {how_to_fix(self._column, value, '--label')}"
         renamed = "" if name == text else f", read as {name[:40]!r}"

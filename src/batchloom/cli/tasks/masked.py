@@ -11,7 +11,7 @@ from batchloom.batching.objectives.masked import MaskedLM
 from batchloom.cli.columns import texts_of
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError
-from batchloom.cli.tasks.base import Row, Setup, Task, reading_step
+from batchloom.cli.tasks.base import Notice, Row, Setup, Task, reading_step
 from batchloom.cli.tasks.causal import LanguageTask
 
 
@@ -43,7 +43,7 @@ class FillMask(Task):
         rows = self.encode_texts(block, self.read_texts(block, self.texts[0]))
         for position, row in enumerate(rows):
             if self.tokenizer.mask_token_id not in row[IDS]:
-                self.notices.add("no mask", "there is no mask to fill in ROWS", block, position)
+                self.notices.add(Notice("no mask", "there is no mask to fill in"), block, position)
         return rows
 
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:

@@ -1,30 +1,138 @@
-"""A tag for each word, scored by whole entities."""
+"""A tag for each word, scored by whole entities. seqscore reads the tags as the CoNLL script does."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import torch
 from seqscore import scoring
+from seqscore.encoding import REPAIR_CONLL, get_encoding
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.tags import align_tags
-from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, holds_words, text_problem
+from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, holds_words, refuse_word_rows, text_problem
 from batchloom.cli.data.nested import how_to_fix
 from batchloom.cli.data.table import Block
-from batchloom.cli.exits import ModelError
-from batchloom.cli.layouts import refuse_word_rows
+from batchloom.cli.exits import ModelError, RowError
 from batchloom.cli.report import tables
-from batchloom.cli.tasks.base import SKIPPED, Row, Setup, Task, Verdict, reading_step
-from batchloom.cli.tasks.entities import OUTSIDE, as_iob2, entities, mentions
-from batchloom.cli.tasks.labels import class_names
-from batchloom.cli.tasks.tag_names import TagNames
+from batchloom.cli.tasks.base import SKIPPED, Notice, Row, Setup, Task, Verdict, reading_step
+from batchloom.cli.tasks.labels import Renamings, are_unnamed, class_names, listed, spelled, whole_number
+from batchloom.cli.terminal import note, warning
 from batchloom.core.errors import BatchError, count
 
+OUTSIDE = "O"
+_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE | re.DOTALL)
+_IOB2 = get_encoding("BIO")
+_SHOWN = 24
 _STARTS, _PROSE = "word_starts", "word_source"
+
+
+def marks_entities(names: Sequence[str]) -> bool:
+    """As opposed to giving each word a class of its own, such as a part of speech."""
+    return OUTSIDE in names or any(name[:2] in ("B-", "I-", "B_", "I_") for name in names)
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """The letter and the entity type. A bare type is inside an entity."""
+    if tag.upper() == OUTSIDE:
+        return OUTSIDE, ""
+    match = _TAG.fullmatch(tag)
+    return (match[1].upper(), match[2] or "entity") if match else ("I", tag)
+
+
+def as_iob2(tags: Sequence[str]) -> list[str]:
+    """From IOB1, IOB2, IO, BIOES or BILOU: every entity starts with B."""
+    plain, ended = [], False
+    for letter, kind in map(split_tag, tags):
+        plain.append(f"{'B' if letter in 'BSU' or ended else 'I'}-{kind}" if kind else OUTSIDE)
+        ended = letter in "ESLU"
+    return list(_IOB2.repair_labels(plain, REPAIR_CONLL))
+
+
+def mentions(tags: Sequence[str]) -> list[Any]:
+    """Each has a `type`, and a `span` of words with a `start` and an `end`."""
+    return list(_IOB2.decode_labels(as_iob2(tags)))
+
+
+def entities(words: Sequence[str], tags: Sequence[str], prose: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    """`prose` has the `text` that the words were cut from, and each one's `offsets` in it."""
+
+    def quote(start: int, end: int) -> str:
+        if prose is None:
+            return " ".join(words[start:end])
+        return str(prose["text"][prose["offsets"][start][0] : prose["offsets"][end - 1][1]]).strip()
+
+    spans = [(found.type, found.span.start, found.span.end) for found in mentions(tags)]
+    return [{"text": quote(start, end), "type": kind, "start": start, "end": end} for kind, start, end in spans]
+
+
+class TagNames:
+    """A file's tags to the model's `names`. `data_names` are a data set's own for its ids, which may differ."""
+
+    def __init__(self, names: list[str], data_names: list[str] | None, renamings: Renamings) -> None:
+        if data_names is not None and are_unnamed(names) and len(names) == len(data_names):
+            names = data_names
+        self.names, self._numbered, self._renamed = names, data_names or names, renamings
+        self.marks_entities = marks_entities(names)
+        self._said = data_names is not None or are_unnamed(names)
+        self._by_name = {name.casefold(): name for name in names}
+        self._kinds = {kind.casefold(): kind for _, kind in map(split_tag, names)}
+        self._ids = {(split_tag(name) if self.marks_entities else name): id_ for id_, name in enumerate(names)}
+        self._unknown = Counter[str]()
+
+    def name_of(self, value: Any) -> str:
+        """The tag as the model spells it, if it knows it."""
+        text = spelled(value)
+        number = None if text.casefold() in self._by_name or text in self._renamed else whole_number(text)
+        if not text:
+            raise BatchError("an empty tag. Fill it in, or remove the row.")
+        if text.startswith("-1") or (number is not None and number >= len(self._numbered)):
+            found = f"the tag {text[:40]!r}"
+            raise BatchError(f"{found}, but the tags are {listed(self._numbered)}. Use their ids or names.")
+        if number is not None:
+            text = self._numbered[number]
+            if not self._said:
+                self._said = True
+                note(f"numbers among the tags are read as the model's ids: {listed(self.names)}")
+        text = self._renamed.of(text)
+        if not self.marks_entities:
+            return self._by_name.get(text.casefold(), text)
+        letter, kind = split_tag(text)
+        kind = self._renamed.of(kind)
+        return OUTSIDE if kind.upper() in ("", OUTSIDE) else f"{letter}-{self._kinds.get(kind.casefold(), kind)}"
+
+    def ids_of(self, tags: list[str]) -> list[int]:
+        """For the loss, which is then the same whichever scheme the file has. Unknown tags are left out of it."""
+        if not self.marks_entities:
+            ids = [self._ids.get(tag, IGNORE) for tag in tags]
+        else:
+            parts = [*map(split_tag, as_iob2(tags)), (OUTSIDE, "")]
+            ids = [self._id(*part, ends=parts[place + 1][0] != "I") for place, part in enumerate(parts[:-1])]
+        self._unknown.update(tag for tag, id_ in zip(tags, ids, strict=True) if id_ == IGNORE)
+        return ids
+
+    def _id(self, letter: str, kind: str, ends: bool) -> int:
+        """In the model's scheme: its own letters for an entity's last word if it has them, and I if it has no B."""
+        letters = ({"B": "SU", "I": "EL"}.get(letter, "") if ends else "") + letter + "I"
+        return next((self._ids[known, kind] for known in letters if (known, kind) in self._ids), IGNORE)
+
+    def warn(self) -> list[str]:
+        """Name the tags that the model does not know, and return them."""
+        if unknown := sorted(self._unknown):
+            shown = ", ".join(f"{tag[:40]} ({self._unknown[tag]:,})" for tag in unknown[:_SHOWN])
+            more = f" and {len(unknown) - _SHOWN:,} more" if unknown[_SHOWN:] else ""
+            fix = "Rename a type with --label-map OLD=NEW"
+            fix = "Name them, as in --label-map LABEL_0=O,LABEL_1=B-PER" if are_unnamed(self.names) else fix
+            warning(
+                f"the model does not know the tags {shown}{more}. They count as missed, and are left out of "
+                f"the loss. Its own are {', '.join(self.names[:_SHOWN])}. {fix}."
+            )
+        return unknown
 
 
 class Tag(Task):
@@ -59,7 +167,7 @@ class Tag(Task):
         return [] if self._is_split else self.texts
 
     def warn_of_unused_texts(self) -> None:
-        """Beside words, other columns of text hold such as their parts of speech."""
+        """Beside words, other columns of text are annotations, such as parts of speech."""
         if self._is_prose:
             super().warn_of_unused_texts()
 
@@ -75,21 +183,23 @@ class Tag(Task):
             return [cell[start:end].strip() for start, end in offsets], {"text": cell, "offsets": offsets}
         if found := next(filter(None, map(text_problem, [cell] if words is None else words)), None):
             fix = how_to_fix(self.texts[0], cell, "--text")
-            raise BatchError(f"{where}: expected words in {self.texts[0]!r}, but found {found}. {fix}")
+            raise RowError(where, f"expected words in {self.texts[0]!r}, but found {found}. {fix}", self.texts[0])
         return words or [], None
 
     def _read_tags(self, cell: Any, words: list[str], where: str) -> list[str]:
         values = as_list(cell)
         values = ("" if cell is None else str(cell)).split() if values is None else values
         if len(values) != len(words):
-            raise BatchError(
-                f"{where}: {count(len(words), 'word')} in {self.texts[0]!r}, but {count(len(values), 'tag')} in "
-                f"{self.label!r}. Give each word one tag."
+            raise RowError(
+                where,
+                f"{count(len(words), 'word')} in {self.texts[0]!r}, but {count(len(values), 'tag')} in "
+                f"{self.label!r}. Give each word one tag.",
+                self.label,
             )
         try:
             return list(map(self._tags.name_of, values))
         except BatchError as error:
-            raise BatchError(f"{where}: {error}") from None
+            raise RowError(where, error.problem) from None
 
     def encode(self, block: Block) -> list[Row | None]:
         sentences = [self._words(cell, block.where(place)) for place, cell in enumerate(block.column(self.texts[0]))]
@@ -102,12 +212,12 @@ class Tag(Task):
             if cells is not None:
                 row["tags"] = self._read_tags(cells[place], words, where)
             if not words or not word_ids:
-                self.notices.add(SKIPPED, "skipped ROWS without words", block, place)
+                self.notices.add(Notice(SKIPPED, "skipped", "without words"), block, place)
                 rows[place] = None
                 continue
             if None in row[_STARTS]:
-                message = f"words that were cut off or give no tokens are tagged {OUTSIDE}, in ROWS"
-                self.notices.add("untagged", message, block, place)
+                notice = Notice("untagged", f"words that were cut off or give no tokens are tagged {OUTSIDE}, in")
+                self.notices.add(notice, block, place)
             if cells is not None:
                 ids = self._tags.ids_of(row["tags"])
                 row[LABELS] = align_tags(word_ids, [id_ if word in starts else IGNORE for word, id_ in enumerate(ids)])
