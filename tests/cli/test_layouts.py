@@ -111,10 +111,10 @@ def test_entities_quote_the_prose(tagger, tmp_path):
     assert found == [{"text": "AT&T", "type": "LOC", "start": 1, "end": 4}]
 
 
-@pytest.mark.parametrize(("slip", "is_early"), [("dat", True), ("when", False)])
-def test_a_slip_in_keep_leaves_the_folder_usable(classifier, tmp_path, slip, is_early):
+@pytest.mark.parametrize(("typo", "is_early"), [("dat", True), ("when", False)])
+def test_a_typo_in_keep_leaves_the_folder_usable(classifier, tmp_path, typo, is_early):
     command = ["predict", classifier, write_rows(tmp_path, [{"text": "so", "date": 1}]), "--out", tmp_path / "out"]
-    assert "['text', 'date']" in refusal(*command, "--keep", slip)
+    assert "['text', 'date']" in refusal(*command, "--keep", typo)
     assert (tmp_path / "out").exists() != is_early
     assert "date" in figures(*command, "--keep", "date")["stored"]
     assert "--overwrite" in refusal(*command)

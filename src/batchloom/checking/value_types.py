@@ -21,6 +21,7 @@ from batchloom.core.layout import Ints, Layout
 from batchloom.core.tree import MAX_DEPTH, Path, nest
 
 BROKEN = "broken"
+_SCALARS = frozenset({int, float, str, bool})
 # In place of a size: any will do, or the axis lies inside an empty list and may not exist.
 _FREE, _BEYOND = -1, -2
 
@@ -108,7 +109,7 @@ def _first_item(value: Any) -> tuple[int, Any]:
         if not value:
             return depth + 1, None
         value, depth = value[0], depth + 1
-    if is_numeric_array(value):
+    if type(value) not in _SCALARS and is_numeric_array(value):  # The first test is many times quicker.
         return depth, (str(value.dtype).removeprefix("torch."), value.ndim)
     return depth, type(value)
 

@@ -129,9 +129,9 @@ def _summary(task: Task, results: Results) -> dict[str, Any]:
 def choose_device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        trial = torch.empty(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
-        trial.cpu()  # The device "meta" takes tensors, but gives none back.
-        return trial.device
+        sample = torch.empty(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
+        sample.cpu()  # The device "meta" takes tensors, but gives none back.
+        return sample.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise typer.BadParameter(str(error).splitlines()[0], param_hint="--device") from None
 

@@ -65,9 +65,9 @@ class Causal(LanguageTask):
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         """XLNet and BERT load as causal models too, and would be shown each token that they are to predict."""
         middle = len(self.tokenizer) // 2
-        trials = torch.tensor([[middle, middle + 1, last] for last in (middle + 2, middle - 1)], device=model.device)
+        samples = torch.tensor([[middle, middle + 1, last] for last in (middle + 2, middle - 1)], device=model.device)
         with torch.no_grad():
-            first, second = (model(input_ids=ids[None]).logits[0, :-1] for ids in trials)
+            first, second = (model(input_ids=ids[None]).logits[0, :-1] for ids in samples)
         if not agree(first, second, half=self.options.dtype.value != "float32"):
             raise ModelError(f"{self.checkpoint.name} sees the tokens that follow, so it is no causal language model.")
         return super().run_options(model, keep)

@@ -40,7 +40,7 @@ def choose_task(checkpoint: Checkpoint, options: Options) -> str:
 
 
 def make_task(name: str, setup: Setup) -> Task:
-    """Only that task's module is imported, since some bring a scoring library."""
+    """Only that task's module is imported, since some import a scoring library."""
     task: Task = importlib.import_module(f"{__package__}.{name}").make(setup)
     return task
 
