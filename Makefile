@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 VERSIONS := oldest transformers-4
 
-.PHONY: demo test test-models test-versions test-install test-slow lint docs bench
+.PHONY: demo test test-models test-versions test-install test-slow sweep lint docs bench
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -27,6 +27,9 @@ test-install: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
+
+sweep: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
