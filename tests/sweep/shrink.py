@@ -17,8 +17,9 @@ MOST_NUMBERS = 5_000_000
 SIZES = {
     r"(src_|tgt_|decoder_|unpadded_|output_)?vocab_size(_per_layer_input)?": VOCAB,
     r"(?!type_).*vocab(_size|_size_base)?|num_hash_buckets": 128,
+    r"d_kv": 4,  # T5 does not scale its attention, so wider heads would magnify rounding.
     r"(qk_rope|qk_nope)_head_dim|rotary_dim": HEAD_SIZE // 2,
-    r".*(head_dim|headdim|head_size|d_head)|d_kv|dim_head|kv_channels": HEAD_SIZE,
+    r".*(head_dim|headdim|head_size|d_head)|dim_head|kv_channels": HEAD_SIZE,
     r".*(key_value|kv)_heads|num_query_groups|.*_heads|n_head": HEADS,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|dim_ff|d_inner|mlp_dim|feed_forward_size": 48,
     r".*(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|emb_size|_rank).*": WIDTH,
