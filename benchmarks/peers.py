@@ -6,7 +6,7 @@ import time
 import numpy as np
 import torch
 
-from batchloom.running.cpu_kernels import quick_kernels
+from batchloom.running.executors.cpu_kernels import quick_kernels
 from benchmarks.harness import quickest, report, trainer
 
 DEFAULT, GROUPED, OURS, LIMIT = "Trainer", "Trainer, grouping by length", "batchloom", "limit: real tokens alone"

@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from batchloom.loading.chunk import chunk
     from batchloom.loading.loader import loader
     from batchloom.results.results import Results
-    from batchloom.running.evaluate import evaluate
-    from batchloom.running.generate import Generate
-    from batchloom.running.predict import predict
+    from batchloom.running.api import evaluate, predict
+    from batchloom.running.executors.generate import Generate
 
 __all__ = [
     "Batch",
@@ -55,7 +54,7 @@ _HOMES = {
     "CausalLM": "batching.objectives.causal",
     "Collator": "batching.collator",
     "Field": "batching.field",
-    "Generate": "running.generate",
+    "Generate": "running.executors.generate",
     "MaskedLM": "batching.objectives.masked",
     "PermutationLM": "batching.objectives.permutation",
     "Results": "results.results",
@@ -64,11 +63,11 @@ _HOMES = {
     "check": "checking.check",
     "chunk": "loading.chunk",
     "collate": "batching.collator",
-    "evaluate": "running.evaluate",
+    "evaluate": "running.api",
     "gather": "distributed.collectives",
     "loader": "loading.loader",
     "pad_across_processes": "distributed.collectives",
-    "predict": "running.predict",
+    "predict": "running.api",
 }
 
 if not TYPE_CHECKING:

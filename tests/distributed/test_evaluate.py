@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import batchloom as bl
 from batchloom.distributed.models import without_ddp
 from batchloom.distributed.ranks import Ranks
-from batchloom.running import sharing
+from batchloom.running.inputs import sharing
 from tests.distributed.ranks import on_ranks, refusal
 from tests.results import job
 from tests.support import VOCAB, Pooler, a_class, a_target, alone, assert_close, plain, random_lengths, tiny, token_rows
@@ -287,7 +287,7 @@ def test_a_folder_resumes_on_another_number_of_ranks_and_no_outputs_travel(tmp_p
     runs = on_ranks(before, to_folder, before, tmp_path, form, 60) + on_ranks(
         after, to_folder, after, tmp_path, form, None
     )
-    assert sorted(row for seen, _, _ in runs for row in seen) == list(range(len(job.ROWS)))
+    job.assert_ran([row for seen, _, _ in runs for row in seen], range(len(job.ROWS)), resumes=after)
     expected = job.evaluate()
     for results in [bl.Results.open(tmp_path), *(results for _, results, _ in runs[before:])]:
         assert [plain(list(results.column(name))) for name in ("logits", "name")] == [

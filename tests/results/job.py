@@ -1,7 +1,6 @@
 """A small evaluation that tests interrupt. Its outputs are exact, so that runs can be compared with `==`."""
 
 import time
-from collections import deque
 
 import torch
 
@@ -28,7 +27,7 @@ class Step:
     """Notes the rows that it sees, and raises `error` once it has seen more than `limit`."""
 
     def __init__(self, limit=None, error=KeyboardInterrupt, pause=0.0):
-        self.seen, self.plan = [], deque([limit, error, pause])  # In a tuple, it would be reported as changed.
+        self.seen, self.plan = [], (limit, error, pause)
 
     def __call__(self, _, batch):
         limit, error, pause = self.plan
@@ -43,6 +42,12 @@ def evaluate(out=None, step=None, data=ROWS, model=None, **options):
     defaults = {"keep": ["logits", "name", "loss"], "metrics": {"agreement": Agreement()}, "max_tokens": 100}
     fixed = {"axes": {"logits": ("row", "input_ids", None)}, "check": False}
     return bl.evaluate(model, data, out=out, step=step or Step(), **{**defaults, **fixed, **options})
+
+
+def assert_ran(seen, rows, resumes=1):
+    """Each of the rows ran, and besides them only the one small stored batch that each resume computes again."""
+    assert set(seen) >= set(rows)
+    assert len(seen) <= len(rows) + 12 * resumes
 
 
 def outcome(results):

@@ -11,11 +11,11 @@ import pytest
 
 import batchloom as bl
 from batchloom.results import writer
-from tests.results.job import ROWS, Step, evaluate, outcome
+from tests.results.job import ROWS, Step, assert_ran, evaluate, outcome
 
 # A fork server starts each process in milliseconds, and unlike this process has no threads of its own.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.results.job", "batchloom.running.evaluate", __name__])
+CONTEXT.set_forkserver_preload(["tests.results.job", "batchloom.running.api", __name__])
 
 
 def work(out, messages, stream=False, pause=0.002, file_limit=None, **options):
@@ -65,7 +65,7 @@ def test_sigkill_at_any_moment_loses_no_row_and_repeats_none(tmp_path, kills):
         done = bl.Results.open(out, partial=True).row_ids if (out / "manifest.json").exists() else []
         midway += 0 < len(done) < len(ROWS)
         evaluate(out, step := Step(), iter(ROWS) if stream else ROWS)
-        assert sorted([*done, *step.seen]) == list(range(len(ROWS))), seed
+        assert_ran([*done, *step.seen], range(len(ROWS)))
         assert outcome(bl.Results.open(out)) == expected[stream], seed
         assert not list(out.glob("*.tmp"))
     assert midway >= kills / 4

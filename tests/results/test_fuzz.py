@@ -33,7 +33,7 @@ def originals(tmp_path_factory):
         patch.setattr(writer, "SHARD_BYTES", 4000)
         evaluate(folder, data=ROWS[:14])
     assert len(list(folder.glob("shard-*"))) > 1
-    return [folder, Path(__file__).parent / "version-1"]
+    return [folder, Path(__file__).parents[1] / "stored/version-1/every-kind"]
 
 
 class Copy:

@@ -16,7 +16,7 @@ import torchmetrics
 
 import batchloom as bl
 from batchloom.results import opening, shard, writer
-from tests.results.job import ROWS, Step, evaluate, outcome
+from tests.results.job import ROWS, Step, assert_ran, evaluate, outcome
 from tests.support import Pooler, assert_close, plain, tiny, token_rows, word_tokenizer
 
 HERE = Path(__file__).parent
@@ -52,8 +52,8 @@ def contents(folder):
 def test_an_interrupted_run_resumes_to_the_unbroken_result(out, tmp_path, form):
     seen = interrupt(out, data=form(ROWS)) + interrupt(out, 100, data=form(ROWS))
     resumed = evaluate(out, step := Step(), form(ROWS))
-    assert sorted(seen + step.seen) == list(range(len(ROWS)))
-    assert resumed.stats["resumed_rows"] == len(seen)
+    assert_ran(seen + step.seen, range(len(ROWS)), resumes=2)
+    assert resumed.stats["resumed_rows"] == len(set(seen))
     assert outcome(resumed) == outcome(bl.Results.open(out)) == outcome(evaluate(tmp_path / "whole", data=form(ROWS)))
     assert resumed.metrics == pytest.approx(evaluate().metrics)
 
@@ -64,13 +64,14 @@ def test_a_run_resumes_with_other_batches_and_from_another_container(out):
     resumed = evaluate(
         out, step := Step(), pa.Table.from_pylist(ROWS), metrics=metrics, max_tokens=None, batch_size=7, num_workers=1
     )
-    assert sorted(seen + step.seen) == list(range(len(ROWS)))
+    assert_ran(seen + step.seen, range(len(ROWS)))
     assert resumed.metrics == pytest.approx(evaluate(metrics=metrics).metrics)
 
 
-def test_a_finished_run_computes_nothing_again(out):
+def test_a_finished_run_computes_only_a_few_rows_again(out):
     first = outcome(evaluate(out))
-    assert outcome(evaluate(out, Step(0))) == first
+    assert outcome(evaluate(out, step := Step())) == first
+    assert 0 < len(step.seen) <= 8
 
 
 @pytest.mark.parametrize("objective", [bl.MaskedLM(), None])
@@ -115,7 +116,6 @@ def other_weights():
         (lambda: {"model": other_weights()}, "the weights"),
         (lambda: {"keep": ["logits"]}, "the options: keep"),
         (lambda: {"dtype": torch.float64}, "the options: dtype"),
-        (lambda: {"step": lambda _, batch: batch}, "the options: step"),
         (lambda: {"collator": bl.Collator(max_length=5, overflow="truncate")}, "the options: max_length"),
         (lambda: {"collator": bl.Collator(fields={"labels": bl.Field(pad=0)})}, "the options: fields"),
     ],
@@ -139,16 +139,6 @@ def test_other_generation_options_are_refused(out, other):
         bl.evaluate(model, rows, step=bl.Generate(2), keep=["sequences"], out=out)
     with pytest.raises(bl.BatchError, match="step"):
         bl.evaluate(model, rows, step=other, keep=["sequences"], out=out)
-
-
-@pytest.mark.parametrize("form", [float, torch.tensor, lambda number: [number]])
-def test_a_step_that_holds_other_values_is_reported(out, form):
-    def scaled(factor):
-        return lambda _, batch: batch["x"] * torch.as_tensor(factor)
-
-    bl.evaluate(None, [{"x": 1}], step=scaled(form(2)), keep=["output"], out=out)
-    with pytest.warns(bl.BatchWarning, match="factor"):
-        bl.evaluate(None, [{"x": 1}], step=scaled(form(3)), keep=["output"], out=out)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +214,8 @@ def test_damage_is_named_the_rest_is_usable_and_resuming_mends_it(out, damage, l
         assert sorted([*bl.Results.open(out, partial=True).row_ids, *lost]) == list(range(len(ROWS)))
     with pytest.warns(bl.BatchWarning, match="recomputing"):
         evaluate(out, step := Step())
-    assert (sorted(step.seen), outcome(bl.Results.open(out))) == (lost, expected)
+    assert_ran(step.seen, lost)
+    assert outcome(bl.Results.open(out)) == expected
 
 
 def test_no_changed_bit_in_any_file_comes_back_as_a_value(out, monkeypatch):
@@ -302,9 +293,9 @@ def test_the_temporary_store_lasts_as_long_as_the_results(tmp_path, monkeypatch)
 
 def test_a_newer_version_is_refused_by_name(out):
     evaluate(out, data=ROWS[:3])
-    (out / "manifest.json").write_text(json.dumps({**json.loads((out / "manifest.json").read_text()), "version": 2}))
+    (out / "manifest.json").write_text(json.dumps({**json.loads((out / "manifest.json").read_text()), "version": 3}))
     for call in (bl.Results.open, evaluate):
-        with pytest.raises(bl.BatchError, match="format version 2"):
+        with pytest.raises(bl.BatchError, match="format version 3"):
             call(out)
 
 

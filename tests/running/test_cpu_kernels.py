@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import batchloom as bl
-from batchloom.running import cpu_kernels
+from batchloom.running.executors import cpu_kernels
 from tests.support import alone, assert_close, tiny, token_rows
 
 

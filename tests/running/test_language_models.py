@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 
 import batchloom as bl
-from batchloom.running import vocabulary_head
+from batchloom.running.executors import vocabulary_head
 from tests.support import (
     POSITIONS,
     VOCAB,

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import batchloom as bl
-from batchloom.running.transfer import Transfer
+from batchloom.running.executors.device import Transfer
 from tests.support import (
     POSITIONS,
     Pooler,

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import batchloom as bl
-from batchloom.running.transfer import Transfer
+from batchloom.running.executors.device import Transfer
 from tests.support import POSITIONS, VOCAB, Pooler, a_class, alone, assert_close, random_lengths, tiny, token_rows
 
 ROWS = token_rows(random_lengths(23))

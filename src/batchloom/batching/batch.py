@@ -123,7 +123,7 @@ class Batch(dict[str, Any]):
             path: placement.select(tensor, chosen, multiple_of)
             for path, (tensor, placement) in self.placements().items()
         }
-        batch = self._map(lambda path, tensor: parts[path][0] if path in parts else tensor)
+        batch = self.map_tensors(lambda path, tensor: parts[path][0] if path in parts else tensor)
         batch.known_placements = {path: placement for path, (_, placement) in parts.items()}
         batch.known_num_rows = len(positions)
         batch.meta = Meta((path, [values[row] for row in positions]) for path, values in self.meta.columns())
@@ -144,7 +144,7 @@ class Batch(dict[str, Any]):
             if old.left != left and old.sequence_axis is not None and (follows or not left) and path[-1] not in DECODER:
                 new = old.but(left=left)
                 moved[path] = (new.place(old.extract(tensor)).to(tensor.device), new)
-        batch = self._map(lambda path, tensor: moved[path][0] if path in moved else tensor)
+        batch = self.map_tensors(lambda path, tensor: moved[path][0] if path in moved else tensor)
         batch.known_placements |= {path: placement for path, (_, placement) in (placed | moved).items()}
         return batch
 
@@ -163,11 +163,11 @@ class Batch(dict[str, Any]):
             moved: torch.Tensor = tensor.to(dtype=dtype if casts else None, memory_format=layout, **options)
             return moved
 
-        return self._map(move)
+        return self.map_tensors(move)
 
     def pin_memory(self) -> Batch:
         """A new batch in page-locked memory, from which copies to a GPU can overlap other work."""
-        return self._map(lambda _, tensor: tensor.pin_memory())
+        return self.map_tensors(lambda _, tensor: tensor.pin_memory())
 
     def copy(self) -> Batch:
         batch = copy.copy(self)
@@ -194,7 +194,7 @@ class Batch(dict[str, Any]):
         ]
         return Overview(", ".join(filter(None, title)), self, self.meta, self.placements(), pack)
 
-    def _map(self, function: Callable[[Path, torch.Tensor], torch.Tensor]) -> Batch:
+    def map_tensors(self, function: Callable[[Path, torch.Tensor], torch.Tensor]) -> Batch:
         batch = self.copy()
         batch.update(map_leaves(lambda path, leaf: function(path, leaf) if torch.is_tensor(leaf) else leaf, self))
         return batch

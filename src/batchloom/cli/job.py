@@ -27,7 +27,7 @@ from batchloom.cli.terminal import is_first_rank, note, print_report, warning
 from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import BatchError
 from batchloom.results.results import Results
-from batchloom.running.evaluate import evaluate
+from batchloom.running.api import evaluate
 
 _MEMORY_LIMIT = 32 * 2**20
 

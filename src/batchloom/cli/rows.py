@@ -18,7 +18,7 @@ from batchloom.cli.exits import OutputError
 from batchloom.cli.tasks.base import INPUT_NAMES, Task
 from batchloom.cli.terminal import is_first_rank
 from batchloom.core.errors import BatchError
-from batchloom.running.loss import LOSS_NAMES
+from batchloom.running.scoring.loss import LOSS_NAMES
 
 _IN_MEMORY_BYTES = 16 * 2**20
 _BLOCK_ROWS = 512

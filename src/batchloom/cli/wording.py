@@ -45,14 +45,11 @@ class CommandWording(Wording):
 
 def run_wording(where: Callable[[int], str] | None = None) -> CommandWording:
     """For `evaluate`, `predict` and `export`."""
-    flags = _flags_of(Options) | {"out": "--out", "partial": "export --partial"}
+    flags = _flags_of(Options) | {"out": "--out"}
     phrases = {
         "Results.open(folder, partial=True)": "export --partial",
         "the same call": "the same command",
-        "the same evaluation": "the same command",
-        "Mask the padding in it, or pass": "Pass",
         "cut the rows first with chunk()": "cut the rows with --max-length",
-        "Outputs past memory_limit": "Large outputs",
     }
     return CommandWording(flags, phrases, where)
 

@@ -44,5 +44,9 @@ def is_half(value: Any) -> bool:
     return any(torch.is_tensor(leaf) and leaf.dtype in _HALF for _, leaf in walk(value))
 
 
+def tolerance(half: bool) -> float:
+    return _HALF_TOLERANCE if half else _TOLERANCE
+
+
 def agree(first: Any, second: Any, half: bool = False) -> bool:
-    return difference(first, second) <= (_HALF_TOLERANCE if half or is_half(first) else _TOLERANCE)
+    return difference(first, second) <= tolerance(half or is_half(first))

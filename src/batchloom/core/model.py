@@ -6,6 +6,7 @@ import inspect
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -64,6 +65,15 @@ def context_length(model: Any) -> int | None:
     return limit if offset is None else limit - int(offset) - 1
 
 
+def rope_switch(model: Any) -> int | None:
+    """The width past which rotary positions are rescaled, if their scaling follows the width."""
+    scaling = config_value(model, "rope_scaling") or {}
+    kind, original = scaling.get("rope_type", scaling.get("type")), "original_max_position_embeddings"
+    if kind == "longrope":
+        return scaling.get(original) or config_value(model, original) or context_length(model)  # type: ignore[no-any-return]
+    return context_length(model) if kind == "dynamic" else None
+
+
 def vocabulary_size(model: Any) -> int | None:
     try:
         size = unwrap(model).get_input_embeddings().num_embeddings
@@ -100,6 +110,70 @@ def label_count(model: Any) -> int | None:
     if has_vocabulary_head(inner):
         return getattr(inner.get_output_embeddings(), "out_features", vocabulary_size(inner))
     return None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a run needs to know of its model. It is asked once, at the start.
+
+    Attributes:
+        model: What the step gets. `inner` is the module inside its wrappers.
+        context: The most tokens that it has positions for.
+        rope_switch: The width past which its rotary positions are rescaled, for every row of the batch.
+        shifts_labels: Whether its loss leaves out each row's first label.
+        vocabulary, classes: How many values a token id and an integer label may take.
+        placeholder_ids: Ids that stand for pictures or sound.
+        reads_pad_id: Whether it looks for `pad_id` to find a row's last token, as a decoder's classifier does.
+        reads_last_position: Whether it takes the batch's last position, padding or not, as XLNet's classifiers do.
+        head: The layer that maps hidden states to the vocabulary, if it has one.
+    """
+
+    model: Any
+    inner: Any
+    is_transformers: bool
+    is_compiled: bool
+    is_encoder_decoder: bool
+    has_experts: bool
+    has_convolutions: bool
+    weight_count: int
+    context: int | None
+    rope_switch: int | None
+    shifts_labels: bool
+    vocabulary: int | None
+    classes: int | None
+    placeholder_ids: tuple[int, ...]
+    pad_id: int | None
+    reads_pad_id: bool
+    reads_last_position: bool
+    head: Any
+
+    @classmethod
+    def of(cls, model: Any) -> ModelInfo:
+        inner, pad_id = unwrap(model), config_value(model, "pad_token_id")
+        modules = list(model.modules()) if isinstance(model, nn.Module) else []
+        name = type(inner).__name__
+        return cls(
+            model=model,
+            inner=inner,
+            is_transformers=is_transformers_model(inner),
+            is_compiled=type(model).__name__ == "OptimizedModule",
+            is_encoder_decoder=bool(config_value(inner, "is_encoder_decoder")),
+            has_experts=any("Experts" in type(module).__name__ for module in modules)
+            or bool(config_value(inner, "num_experts_per_tok")),
+            has_convolutions=any(type(module).__name__.startswith("Conv") for module in modules),
+            weight_count=sum(weight.numel() for weight in model.parameters()) if modules else 0,
+            context=context_length(inner),
+            rope_switch=rope_switch(inner),
+            shifts_labels=bool(shifts_labels(model)),
+            vocabulary=vocabulary_size(inner),
+            classes=label_count(inner),
+            placeholder_ids=placeholder_ids(inner),
+            pad_id=pad_id if isinstance(pad_id, int) and pad_id >= 0 else None,
+            reads_pad_id=name.endswith("ForSequenceClassification"),
+            reads_last_position=name.endswith(("ForSequenceClassification", "ForMultipleChoice"))
+            and config_value(inner, "summary_type") == "last",
+            head=inner.get_output_embeddings() if has_vocabulary_head(inner) else None,
+        )
 
 
 class Borrowed:

@@ -14,7 +14,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array
 from batchloom.distributed.ranks import Ranks
 
-_WORKING, _FAILED, _ROWS, _ONE_AT_A_TIME, _NEEDS = range(5)
+_WORKING, _FAILED, _ROWS, _DOUBTS, _NEEDS = range(5)
 
 
 class _StopError(BaseException):
@@ -26,14 +26,14 @@ class Lockstep:
     is at a status or on its way to one, and learns of it there.
 
     Attributes:
-        rows, one_at_a_time: What this rank reports.
-        all_rows, any_one_at_a_time: What the last status said of all ranks.
+        rows, doubts: What this rank reports: how many rows it has done, and whether it has found them wrong.
+        all_rows, any_doubts: What the last status said of all ranks.
     """
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.rows = self.all_rows = 0
-        self.one_at_a_time = self.any_one_at_a_time = False
+        self.doubts = self.any_doubts = False
         self._needs = 0
         self._serve: Callable[[list[int], int | None], None] | None = None
         self._pending: tuple[Any, torch.Tensor] | None = None
@@ -114,7 +114,7 @@ class Lockstep:
         """Send a status, unless one is still on its way."""
         if self._pending is None:
             values = [int(place in flags) for place in range(_NEEDS + self._needs)]
-            values[_ROWS], values[_ONE_AT_A_TIME] = self.rows, self.one_at_a_time
+            values[_ROWS], values[_DOUBTS] = self.rows, self.doubts
             status = torch.tensor(values, device=self.ranks.device)
             with self._connection():
                 self._pending = dist.all_reduce(status, group=self.ranks.group, async_op=True), status
@@ -127,7 +127,7 @@ class Lockstep:
             self._pending = None
             if status[_FAILED]:
                 raise _StopError
-            self.all_rows, self.any_one_at_a_time = status[_ROWS], bool(status[_ONE_AT_A_TIME])
+            self.all_rows, self.any_doubts = status[_ROWS], bool(status[_DOUBTS])
             if self._serve is not None:
                 self._serve([index for index, ranks in enumerate(status[_NEEDS:]) if ranks], own_need)
         return status

@@ -75,7 +75,7 @@ class ShardedWeights:
                 self._modules[index].reshard()
 
     @contextlib.contextmanager
-    def served(self) -> Iterator[None]:
+    def gathered_on_demand(self) -> Iterator[None]:
         if not self._modules or self._lockstep.ranks.size == 1:
             yield
             return

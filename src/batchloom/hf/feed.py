@@ -22,6 +22,8 @@ from batchloom.core.tree import walk
 from batchloom.hf.host import has_own_loss, is_from
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import is_instance
+from batchloom.running.inputs.adoption import own_copy
+from batchloom.running.inputs.collators import is_ours
 
 _READ_BY_STOCK_COLLATORS = ("special_tokens_mask", "offset_mapping", "chinese_ref")
 
@@ -153,9 +155,11 @@ def _named_inputs(trainer: Any) -> set[str] | None:
 
 
 def _also_read(collator: Any, host_removes_columns: bool) -> set[str] | None:
-    """What a collator reads besides the model's inputs; `None` for a user's objective, which may read anything."""
+    """What a collator reads besides the model's inputs; `None` for a user's objective or subclass: anything."""
     if not isinstance(collator, Collator):
         return set(() if host_removes_columns else _READ_BY_STOCK_COLLATORS)
+    if not is_ours(collator):
+        return None
     if collator.objective is None:
         return {name.partition(".")[0] for name in collator.fields}
     if not isinstance(collator.objective, Objective):
@@ -173,7 +177,7 @@ def _is_plain(leaf: Any) -> bool:
 def trial_batch(collator: Any, rows: list[Any]) -> Batch | None:
     """The collator's batch for a dataset's first rows, or `None` if it is not a mapping of tensors."""
     with Borrowed(None, None, None).active():  # A collator may draw random numbers.
-        batch = CollateWithIds(collator)(Fetched(list(range(len(rows))), rows))
+        batch = CollateWithIds(collator)(Fetched(list(range(len(rows))), own_copy(rows)))
     if isinstance(batch, Batch):
         return batch
     return Batch(batch) if isinstance(batch, Mapping) and any(map(torch.is_tensor, batch.values())) else None

@@ -17,7 +17,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.hosts import swapped
 from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
-from batchloom.running.generate import Generate, holds_the_answer
+from batchloom.running.executors.generate import Generate, holds_the_answer
 
 # What transformers generates where no length is set.
 _DEFAULT_NEW_TOKENS = 20

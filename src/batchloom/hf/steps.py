@@ -15,7 +15,7 @@ from batchloom.core.model import config_value, unwrap
 from batchloom.hf.feed import Feed
 from batchloom.hf.host import has_own_step, overrides
 from batchloom.hf.weighting import Counter
-from batchloom.running.outputs import is_cache, is_empty
+from batchloom.running.unbatch.outputs import is_cache, is_empty
 
 # Kept beside the model's own outputs, under the names that an `EvalPrediction` has for them.
 PREDICTIONS, LABEL_IDS, INPUTS, LOSSES = "predictions", "label_ids", "inputs", "losses"

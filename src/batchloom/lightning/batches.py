@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from batchloom.batching.batch import Batch
 from batchloom.loading.loader import Loader
+from batchloom.running.inputs.adoption import adopt, columns_of, own_copy
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
@@ -16,6 +18,27 @@ _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-t
 def input_dtype(trainer: Any) -> torch.dtype | None:
     """What the trainer casts floating inputs to, if anything."""
     return None if trainer is None else _TRUE_PRECISIONS.get(str(trainer.precision))
+
+
+class Adopting:
+    """Another `collate_fn`, whose mappings become batches that know their rows' lengths.
+
+    Each has its rows as `given_rows`, to collate some of them again. A worker sends them back only from a stream.
+    """
+
+    def __init__(self, collator: Callable[[Any], Any]) -> None:
+        self.collator, self.reads_a_stream = collator, False
+
+    def __getattr__(self, name: str) -> Any:
+        """A loader plans by the collator's options."""
+        return getattr(vars(self).get("collator"), name)
+
+    def __call__(self, rows: list[Any]) -> Any:
+        made = self.collator(own_copy(rows))
+        if isinstance(made, Mapping):
+            made = adopt(made, columns_of(rows, {}), len(rows))
+            vars(made)["given_rows"] = rows if self.reads_a_stream or get_worker_info() is None else None
+        return made
 
 
 class Sealed:

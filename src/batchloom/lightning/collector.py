@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,75 +10,118 @@ from typing import Any
 
 import torch
 import torchmetrics
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from batchloom.batching.batch import Batch
-from batchloom.core.errors import BatchError, warn
+from batchloom.core.errors import BatchError
 from batchloom.core.hosts import swapped
+from batchloom.core.model import ModelInfo
+from batchloom.core.tree import walk
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
-from batchloom.lightning.batches import input_dtype
+from batchloom.lightning.batches import Adopting, input_dtype
+from batchloom.loading.fetching import Fetched
 from batchloom.results.chunk import Contents
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
-from batchloom.running.axes import Declared
-from batchloom.running.engine import Engine, Request
-from batchloom.running.forward import StepError
-from batchloom.running.inspector import Inspector
-from batchloom.running.metrics import Metrics
-from batchloom.running.runner import Runner
-from batchloom.running.sinks import InMemory, OnDisk, Sink, conclude
-from batchloom.running.transfer import Transfer
-from batchloom.running.work import Work
+from batchloom.running.executors.device import Transfer
+from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.ladder import ALONE
+from batchloom.running.inputs.collators import CollatorInfo
+from batchloom.running.inputs.prepared import Origin, PreparedBatch, Preparer
+from batchloom.running.inputs.recording import Recording
+from batchloom.running.loop import Loop
+from batchloom.running.options import Options
+from batchloom.running.output.fingerprint import Fingerprint
+from batchloom.running.output.sinks import InMemory, OnDisk, Sink
+from batchloom.running.scoring.metrics import Metrics
 
 # Ranks take equal numbers of steps, so they can meet after this many to hand their rows round.
 _BATCHES_A_WINDOW = 64
+# Batches are set aside in case a check fails. Past this many numbers, they move from memory to a file.
+_NUMBERS_HELD = 2**23
 
 
 class Collector:
-    """`step(batch)` runs the module's step once more, for the probe and for rows that must run alone."""
+    """Lightning runs the batches, and this gives each to the loop with its outputs ready.
 
-    def __init__(self, trainer: Any, request: Request, axes: Declared, check: bool, objective: Any) -> None:
+    The loop runs the module's step again only for checks, and for rows that need a lower rung.
+    """
+
+    def __init__(self, trainer: Any, options: Options, loader: Any, index: int) -> None:
         self._trainer, self._started, self._stack = trainer, time.perf_counter(), ExitStack()
-        self._lockstep = Lockstep(Ranks(alone=trainer.world_size == 1))
-        transfer = Transfer(trainer.lightning_module.device, input_dtype(trainer))
-        engine = Engine(trainer.lightning_module, self._step, request, transfer, objective)
-        self._runner = Runner(engine, Inspector(engine, axes, check), lambda chunk: self._sink.add(chunk))
-        self._ready: list[tuple[list[int] | None, Any]] = []
+        self._lockstep, module = Lockstep(Ranks(alone=trainer.world_size == 1)), trainer.lightning_module
+        collator = getattr(loader, "collator", getattr(loader, "collate_fn", None))
+        info = CollatorInfo.of(collator.collator if isinstance(collator, Adopting) else collator)
+        self._preparer, self._source = (
+            _WithHooks(info, trainer, index),
+            getattr(getattr(loader, "dataset", None), "indexed", None),
+        )
+        transfer = Transfer(module.device, input_dtype(trainer))
+        self._executor = ForwardExecutor(ModelInfo.of(module), info, options, self._step, transfer)
+        self._recording, self._numbers_held = Recording(), 0
+        self._ready: list[tuple[Any, Any]] = []
         self._rows = self._batches = 0
-        self._warned_of_side = False
 
     def open(self, metrics: Mapping[str, Any] | None, out: Path | None, overwrite: bool) -> None:
-        self._sink: Sink = InMemory(Metrics(metrics), _SomeRows(DEFAULT_MEMORY_LIMIT), self._lockstep)
+        sink: Sink = InMemory(Metrics(metrics), _SomeRows(DEFAULT_MEMORY_LIMIT), self._lockstep)
         if out is not None:
-            self._sink = OnDisk(out, overwrite, Metrics(metrics), self._lockstep, _unique_fingerprint, None)
+            sink = OnDisk(out, overwrite, Metrics(metrics), self._lockstep, Fingerprint)
         with self._lockstep.guard():
-            self._stack.enter_context(self._sink)
+            self._stack.enter_context(sink)
+            if isinstance(sink, OnDisk):
+                sink.begin(None)
+        self._loop = Loop(self._executor, sink, self._lockstep)
 
     def add(self, batch: Batch, outputs: Any, step: Callable[[Batch], Any]) -> None:
+        """`step(batch)` runs the module's step once more."""
         if batch.row_ids is None:
             if self._lockstep.ranks.size > 1:
                 raise BatchError("under DDP a sampler repeats rows, and a batch does not say which. Use a DataModule.")
             batch.row_ids = list(range(self._rows, self._rows + batch.num_rows))
         self._rows, self._batches, self._again = self._rows + len(batch.row_ids), self._batches + 1, step
-        if any(placement.left for placement in batch.known_placements.values()) and not self._warned_of_side:
-            self._warned_of_side = self._runner.one_at_a_time = True
-            warn("padding on the left moves a row's tokens, so rows run one at a time. Pass padding_side='right'.")
+        if any(placement.left for placement in batch.known_placements.values()):
+            self._loop.ladder.go_down(ALONE.name, "padding on the left (padding_side=) moves a row's tokens")
         if batch.weight:
-            self._ready = [(batch.row_ids, outputs)]
-            with self._trainer.precision_plugin.forward_context():
-                self._runner.submit(Work(batch, {}))
+            self._record(batch)
+            self._ready = [(_identity(batch), outputs)]
+            self._run(batch)
             self._ready = []
-        if self._batches % _BATCHES_A_WINDOW == 0:
-            self._sink.end_window()
+        # Often at first, so that an early failure is cured while its batches are still in memory.
+        if self._batches % _BATCHES_A_WINDOW == 0 or self._batches.bit_count() == 1:
+            self._end_window()
+
+    def _record(self, batch: Batch) -> None:
+        if self._executor.options.check:
+            self._recording.add(batch.copy())
+            self._numbers_held += sum(leaf.numel() for _, leaf in walk(batch) if torch.is_tensor(leaf))
+
+    def _run(self, batch: Batch) -> None:
+        prepared = PreparedBatch(batch, {})
+        if "given_rows" in vars(batch):
+            rows = vars(batch)["given_rows"]
+            fetched, prepared.may_cut = Fetched(prepared.row_ids, rows or []), False
+            prepared.coming_from(Origin(self._preparer, fetched, self._source if rows is None else None))
+        if not self._loop.is_in_doubt:
+            with self._trainer.precision_plugin.forward_context():
+                self._loop.add(prepared)
+
+    def _end_window(self) -> None:
+        self._loop.drain()
+        while not self._loop.end_window():
+            for batch in self._recording:
+                self._run(batch.copy())
+            self._loop.drain()
+        if self._numbers_held > _NUMBERS_HELD:
+            self._recording.spill()
+            self._numbers_held = 0
 
     def _step(self, module: Any, batch: Batch) -> Any:
-        if self._ready and (ready := self._ready.pop())[0] == batch.row_ids:
+        if self._ready and (ready := self._ready.pop())[0] == _identity(batch):
             outputs = ready[1]
-        elif not isinstance(self._trainer.strategy, (SingleDeviceStrategy, DDPStrategy)) or _is_deepspeed(
-            self._trainer
-        ):
-            raise StepError(
+        elif not _can_run_alone(self._trainer.strategy):
+            raise BatchError(
                 "under a sharded strategy, one rank cannot run a step again. Declare every output with axes=, pass "
                 "check=False, and return the logits beside the loss."
             )
@@ -87,21 +129,43 @@ class Collector:
             with _without_effects(module):
                 outputs = self._again(batch)
         if outputs is None:
-            raise StepError(
+            raise BatchError(
                 "the step returned nothing. Return the model's outputs, or a dict with 'loss' and 'logits'."
             )
         return {"loss": outputs} if torch.is_tensor(outputs) and not outputs.ndim else outputs
 
     def finish(self) -> Results:
         with self._lockstep.guard(), self._stack:
-            self._sink.end_window()
-            results, tally = conclude(self._sink, self._started, None)
-            self._lockstep.settle()
-        tally.report(None)
-        return results
+            self._end_window()
+            return self._loop.finish(self._started)
 
     def abandon(self, error: BaseException) -> None:
         self._stack.__exit__(Exception, Exception(error), None)
+
+
+class _WithHooks(Preparer):
+    """Rows that are collated again must pass through the same hooks as the batches that Lightning fetched."""
+
+    def __init__(self, collator: CollatorInfo, trainer: Any, index: int) -> None:
+        super().__init__(collator, ())
+        self._trainer, self._index = trainer, index
+
+    def collate(self, fetched: Fetched) -> tuple[Batch, dict[Any, Any]]:
+        batch, columns = super().collate(fetched)
+        module, data = self._trainer.lightning_module, self._trainer.datamodule
+
+        def hook(name: str) -> Any:
+            is_datas = data is not None and getattr(type(data), name) is not getattr(LightningDataModule, name)
+            return getattr(data if is_datas else module, name)
+
+        batch = hook("on_before_batch_transfer")(batch.to(input_dtype(self._trainer)), self._index)
+        batch = hook("transfer_batch_to_device")(batch, module.device, self._index)
+        return hook("on_after_batch_transfer")(batch, self._index).to("cpu"), columns
+
+
+def _identity(batch: Batch) -> Any:
+    """The same rows with other padding have other outputs."""
+    return batch.row_ids, [leaf.shape for _, leaf in walk(batch) if torch.is_tensor(leaf)]
 
 
 class _SomeRows(Keeper):
@@ -113,13 +177,8 @@ class _SomeRows(Keeper):
         return super().contents(num_rows) if is_whole else contents
 
 
-def _unique_fingerprint() -> dict[str, Any]:
-    """Lightning chooses the batches, so no run can take up this one's folder."""
-    return {"data": f"a Lightning run, {uuid.uuid4().hex}", "weights": "", "options": {}, "captured": ""}
-
-
-def _is_deepspeed(trainer: Any) -> bool:
-    return bool(getattr(trainer.strategy, "zero_stage_3", False))
+def _can_run_alone(strategy: Any) -> bool:
+    return isinstance(strategy, (SingleDeviceStrategy, DDPStrategy)) and not getattr(strategy, "zero_stage_3", False)
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from lightning.pytorch import LightningDataModule
 from batchloom.batching.collator import Collator
 from batchloom.batching.objectives.masked import MaskedLM
 from batchloom.core.errors import BatchError, require_positive
-from batchloom.lightning.batches import Batches, Sealed, TrainingBatches
+from batchloom.core.model import ModelInfo
+from batchloom.lightning.batches import Adopting, Batches, Sealed, TrainingBatches
 from batchloom.lightning.text import Files, token_table
 from batchloom.loading.loader import loader
-from batchloom.running.adoption import Adopting
-from batchloom.running.validation import repeatable
+from batchloom.running.inputs.collators import for_validation, is_ours
 
 
 class DataModule(LightningDataModule):
@@ -98,7 +98,8 @@ class DataModule(LightningDataModule):
         rows, collator = self._rows("train"), self.collator
         if isinstance(collator, Collator) and collator.packing is not None:
             collator = copy.copy(collator)
-            collator.bind_model(_inner_model(self.trainer))
+            for model in _inner_models(self.trainer):  # Any of them may get the packs.
+                collator.bind_model(model)
         return TrainingBatches(self._loader(rows, collator, shuffle=self.shuffle, seed=self.seed), self.trainer)
 
     def val_dataloader(self) -> Any:
@@ -126,11 +127,14 @@ class DataModule(LightningDataModule):
 
     def _evaluation_loaders(self, stage: str, sort: bool) -> Any:
         rows = self._rows(stage)
-        collator = repeatable(self.collator, _inner_model(self.trainer))
-        collator = collator if isinstance(collator, Collator) else Adopting(collator)
+        models = _inner_models(self.trainer)
+        collator = for_validation(self.collator, ModelInfo.of(models[0] if len(models) == 1 else None))
 
         def batches(data: Any) -> Batches:
-            return Batches(self._loader(data, collator, sort=sort), self.trainer)
+            made = self._loader(data, collator if is_ours(collator) else Adopting(collator), sort=sort)
+            if isinstance(made.collator, Adopting):
+                made.collator.reads_a_stream = made.dataset.indexed is None
+            return Batches(made, self.trainer)
 
         return {name: batches(data) for name, data in rows.items()} if isinstance(rows, Mapping) else batches(rows)
 
@@ -140,8 +144,12 @@ class DataModule(LightningDataModule):
         return loader(rows, collator, **{"shard": shard, **sizes, **self._options, **options})
 
 
-def _inner_model(trainer: Any) -> Any:
-    """The transformers model in the trainer's module, if it holds one and no more."""
-    children = () if trainer is None else trainer.lightning_module.children()
-    models = [child for child in children if hasattr(child, "config")]
-    return models[0] if len(models) == 1 else None
+def _inner_models(trainer: Any) -> list[Any]:
+    """The transformers models in the trainer's module, at any depth."""
+
+    def inside(module: Any) -> list[Any]:
+        return [
+            found for child in module.children() for found in ([child] if hasattr(child, "config") else inside(child))
+        ]
+
+    return [] if trainer is None else inside(trainer.lightning_module)

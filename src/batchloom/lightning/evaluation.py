@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,11 +16,10 @@ from batchloom.core.errors import BatchError
 from batchloom.core.model import parameters_of
 from batchloom.lightning.collector import Collector
 from batchloom.results.results import Results
-from batchloom.running.axes import Declared, check_declared
-from batchloom.running.engine import Choice, Request
-from batchloom.running.loss import LOSS_NAMES, LossFunction
-from batchloom.running.metrics import Metrics
-from batchloom.running.run import kept_names
+from batchloom.running.options import Choice, Options, keeps_loss, kept_names
+from batchloom.running.scoring.loss import LossFunction
+from batchloom.running.scoring.metrics import Metrics
+from batchloom.running.unbatch.axes import Declared
 
 _PREFIXES = {"validation": "val", "test": "test"}
 
@@ -31,7 +31,7 @@ class Evaluation(Callback):
         Trainer(callbacks=[evaluation]).validate(module, datamodule=data)    # logs val_loss and val_f1
         evaluation.results[17]["logits"]
 
-    A step returns the model's outputs, or a dict with `loss` and `logits`. For the probe it runs a few more times on
+    A step returns the model's outputs, or a dict with `loss` and `logits`. For the checks it runs a few more times on
     a row or two, with `self.log` and the module's torchmetrics left out of it.
 
     Args:
@@ -58,19 +58,20 @@ class Evaluation(Callback):
         out: str | os.PathLike[str] | None = None,
         overwrite: bool = False,
     ) -> None:
-        check_declared(axes or {})
-        self._metrics, self._scores = metrics, bool(Metrics(metrics).objects)
-        self._keep = None if keep is None else kept_names(keep)
-        self._loss, self._choices, self._axes, self._check = loss, (predictions, targets), axes or {}, check
+        self._metrics, names = metrics, None if keep is None else kept_names(keep)
+        self._predicting = Options(keep=names, wants_loss=keeps_loss(names), loss=loss or None, axes=axes, check=check)
+        self._evaluating = replace(
+            self._predicting,
+            keep=names or (),
+            wants_loss=loss is not False,
+            wants_scores=bool(Metrics(metrics).objects),
+            predictions=predictions,
+            targets=targets,
+        )
         self._out, self._overwrite = None if out is None else Path(out).absolute(), overwrite
         self._collectors: dict[int, Collector] = {}
         self._batch = Batch()
         self.results: Any = None
-
-    def _request(self, stage: str) -> Request:
-        if stage == "predict":
-            return Request(self._keep, any(name in LOSS_NAMES for name in self._keep or ()), self._loss or None)
-        return Request(self._keep or (), self._loss is not False, self._loss or None, self._scores, *self._choices)
 
     def _start(self, batch: Any) -> None:
         if not isinstance(batch, Batch):
@@ -84,10 +85,8 @@ class Evaluation(Callback):
         loaders = _loaders(trainer, stage)
         if index not in self._collectors:
             name, loader = list(loaders.items())[index]
-            collator = getattr(getattr(loader, "loader", loader), "collator", getattr(loader, "collate_fn", None))
-            collector = Collector(
-                trainer, self._request(stage), self._axes, self._check, getattr(collator, "objective", None)
-            )
+            options = self._predicting if stage == "predict" else self._evaluating
+            collector = Collector(trainer, options, getattr(loader, "loader", loader), index)
             out = None if trainer.state.fn == "fit" else self._out
             metrics = None if stage == "predict" else self._metrics
             collector.open(metrics, out / str(name) if out and len(loaders) > 1 else out, self._overwrite)

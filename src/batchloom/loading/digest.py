@@ -1,12 +1,14 @@
-"""A digest of rows, to tell whether two runs or two ranks have the same data."""
+"""Digests of rows and of weights, to tell whether two runs or two ranks have the same."""
 
 from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 
 from batchloom.batching.reading import Rows, as_objects, check_rows, raw_columns, read_column
 from batchloom.core import codec
@@ -43,6 +45,15 @@ def digest_rows(rows: Rows) -> str:
             digest.update(str(column.ragged.values.dtype).encode())
             digest.update(codec.raw_bytes(column.ragged.values))
     return short_hex(digest)
+
+
+def digest_tensors(digest: Any, tensors: Iterable[Any]) -> None:
+    """Add a model's weights to a digest. All ranks must read sharded ones together."""
+    for stored in tensors:
+        tensor = stored.full_tensor() if hasattr(stored, "full_tensor") else stored
+        if torch.is_tensor(tensor) and not tensor.is_meta:
+            digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+            digest.update(codec.raw_bytes(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()))
 
 
 def _stand_in(value: Any) -> str:

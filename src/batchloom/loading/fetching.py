@@ -10,10 +10,9 @@ import torch
 from torch.utils.data import Dataset
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.collator import Collator, caller_reports_truncation
+from batchloom.batching.collator import Collator, PreparedTable, caller_reports_truncation
+from batchloom.batching.fast_path import NotPlainError
 from batchloom.batching.names import IGNORE, LABELS
-from batchloom.batching.plain_values import NotPlainError
-from batchloom.batching.prepared import PreparedTable
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path
@@ -33,20 +32,20 @@ class RowFetcher(Dataset[Any]):
     """The loader's `dataset`. It holds no stream: the main process reads that, so workers cannot repeat its rows."""
 
     def __init__(self, source: Source) -> None:
-        self._indexed = source if isinstance(source, IndexedRows) else None
+        self.indexed = source if isinstance(source, IndexedRows) else None
         self._prepared: PreparedTable | None = None
 
     def prepare(self, collator: Any) -> None:
-        """Before a pass and its workers start: take the quick way to batches, if the data and the collator allow."""
+        """Before a pass and its workers start: take the fast path to batches, if the data and the collator allow."""
         self._prepared = None
-        if isinstance(self._indexed, ArrowRows) and (table := self._indexed.in_one_piece()) is not None:
+        if isinstance(self.indexed, ArrowRows) and (table := self.indexed.in_one_piece()) is not None:
             with suppress(NotPlainError):
                 self._prepared = PreparedTable(collator, table)
 
     def _source(self) -> IndexedRows:
-        if self._indexed is None:
+        if self.indexed is None:
             raise TypeError("a stream has no length, and its rows have no index")
-        return self._indexed
+        return self.indexed
 
     def __len__(self) -> int:
         return len(self._source())

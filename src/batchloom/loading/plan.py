@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,13 +86,22 @@ class Job(list[int]):
         return Job.of(np.array(self), np.array(list(places)), held, self)
 
 
+class Window(NamedTuple):
+    """Rows that are planned together. A stream's rows are `held`. No row of a later window has an id below `stop`."""
+
+    ids: Ints
+    sizes: Ints
+    held: IndexedRows | None
+    stop: int
+
+
 class Plan:
     """The batches of one pass over a source. The same options and epoch always give the same batches.
 
     Args:
         budget: The budget, or a function that chooses it once the sizer has seen the first rows.
         order: Of the batches in a window: "shuffled"; "input", by their earliest row; or "probe", which is the shortest
-            batch, where probing is cheap, and then the rest from the longest down, so that memory is reused.
+            batch, where probes and checks are cheap, and then the rest from the longest down, so that memory is reused.
         window: How many consecutive rows are planned together, or a function asked before each window.
     """
 
@@ -119,7 +128,7 @@ class Plan:
 
     def jobs_by_window(self, epoch: int) -> Iterator[Iterator[Job]]:
         random, collator = self._random(epoch), self.sizer.collator
-        for ids, sizes, held in self._windows(random):
+        for ids, sizes, held, _ in self.windows(random):
             collator = informed(collator, held)
             yield (Job.of(ids, places, held, collator) for places in self.group(sizes, random))
 
@@ -130,7 +139,7 @@ class Plan:
         key = (epoch, len(self.source))
         if key not in self._counts:
             random = self._random(epoch)
-            self._counts = {key: sum(len(self.group(sizes, random)) for _, sizes, _ in self._windows(random))}
+            self._counts = {key: sum(len(self.group(window.sizes, random)) for window in self.windows(random))}
         return self._counts[key]
 
     def describe(self) -> dict[str, Any]:
@@ -166,13 +175,14 @@ class Plan:
         batch_rows = self.budget.max_rows if isinstance(self.budget, Budget) and not self.budget.max_tokens else None
         return rows if batch_rows is None else -(-rows // batch_rows) * batch_rows
 
-    def _windows(self, random: np.random.Generator | None) -> Iterator[tuple[Ints, Ints, IndexedRows | None]]:
+    def windows(self, random: np.random.Generator | None = None) -> Iterator[Window]:
         source, start = self.source, 0
         if isinstance(source, Stream):
             reader = source.open()
             while len(held := reader.read(self._window_rows(0))):
-                yield np.arange(start, start + len(held)), self.sizes(held, 0, len(held), start), held
-                start += len(held)
+                stop = start + len(held)
+                yield Window(np.arange(start, stop), self.sizes(held, 0, len(held), start), held, stop)
+                start = stop
             return
         ids = np.arange(len(source)) if random is None else random.permutation(len(source))
         while start < len(ids):
@@ -181,7 +191,7 @@ class Plan:
                 sizes = self.sizes(source, start, stop, start)
             else:
                 sizes = self._measure_all(source)[ids[start:stop]]
-            yield ids[start:stop], sizes, None
+            yield Window(ids[start:stop], sizes, None, stop)
             start = stop
 
     def sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Ints:

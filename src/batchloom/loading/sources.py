@@ -134,6 +134,11 @@ class StreamReader:
         return ArrowRows(table.slice(0, size))
 
 
+def as_items(rows: Rows) -> Iterable[Any]:
+    """What a stream yields for these rows: each of a list's, or a whole table."""
+    return [rows] if isinstance(rows, ARROW_TABLES) else rows
+
+
 _END = object()
 Source = IndexedRows | Stream
 

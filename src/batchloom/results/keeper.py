@@ -31,8 +31,12 @@ def _remove(path: Path, owner: int) -> None:
 
 class Keeper:
     def __init__(self, memory_limit: int) -> None:
+        self._memory_limit = memory_limit
+        self._empty()
+
+    def _empty(self) -> None:
         self._chunks: list[Chunk] = []
-        self._room = memory_limit
+        self._room = self._memory_limit
         self._folder: TemporaryFolder | None = None
         self._writer: ShardWriter | None = None
 
@@ -66,9 +70,11 @@ class Keeper:
         return contents
 
     def discard(self) -> None:
-        """After a failure: a traceback would keep the folder alive."""
-        if self._writer is not None and self._folder is not None:
+        """Drop all rows, and remove their folder now: after a failure, a traceback would keep it alive."""
+        writer, folder = self._writer, self._folder
+        self._empty()
+        if writer is not None and folder is not None:
             try:
-                self._writer.close()
+                writer.close()
             finally:
-                self._folder.remove()
+                folder.remove()

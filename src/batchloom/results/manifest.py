@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from batchloom.core import codec
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, option
 from batchloom.results.shard import SHARD_NAME, write_whole
 from batchloom.results.soundness import check_path, require
 
 NAME = "manifest.json"
 INDEX_NAME = re.compile(r"index-[0-9a-f]{8}\.arrow")
-FORMAT, VERSION = "batchloom-results", 1
+FORMAT, VERSION = "batchloom-results", 2
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Manifest:
     paths: list[list[Any]] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
+    version: int = VERSION  # Version 1 differs in its fingerprint only.
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -54,7 +55,8 @@ class Manifest:
         except Exception as error:  # A malformed value makes JSON and torch raise errors of many types.
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
             raise BatchError(
-                f"{folder / NAME} is damaged: {cause}. Restore it from a copy, or start over with overwrite=True."
+                f"{folder / NAME} is damaged: {cause}. "
+                f"Restore it from a copy, or start over with {option('overwrite', True)}."
             ) from None
         return manifest
 
@@ -84,9 +86,9 @@ class Manifest:
     def _check_format(folder: Path, content: Any) -> None:
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise BatchError(f"{folder} is not a results folder: its {NAME} is not of the format {FORMAT!r}.")
-        if content.get("version") != VERSION:
+        if type(version := content.get("version")) is not int or not 1 <= version <= VERSION:
             raise BatchError(
-                f"{folder} has results format version {content.get('version')!r}, but this batchloom reads version "
+                f"{folder} has results format version {version!r}, but this batchloom reads versions up to "
                 f"{VERSION}. Upgrade batchloom."
             )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchloom.core.errors import BatchError, count, warn
+from batchloom.core.errors import BatchError, count, phrase, warn
 from batchloom.core.tree import path_from_json
 from batchloom.results import soundness
 from batchloom.results.chunk import Contents
@@ -31,8 +31,8 @@ def open_folder(folder: Path, partial: bool) -> tuple[Contents, dict[str, Any], 
             return Contents.of(shards, None), {}, {}
     elif not manifest.finished:
         raise BatchError(
-            f"{folder} holds an unfinished run. Run the same evaluation again to resume it, "
-            "or read its finished rows with Results.open(folder, partial=True)."
+            f"{folder} holds an unfinished run. Run {phrase('the same call')} again to resume it, "
+            f"or read its finished rows with {phrase('Results.open(folder, partial=True)')}."
         )
     for name, size in manifest.shards.items():
         with damage_in(folder / name):

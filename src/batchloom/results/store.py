@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchloom.core import codec
-from batchloom.core.errors import BatchError, count, warn
+from batchloom.core.errors import BatchError, count, option, warn
 from batchloom.core.tree import path_to_json
 from batchloom.results import manifest as manifests
 from batchloom.results.chunk import Contents
@@ -32,6 +32,7 @@ class Store:
         self.folder, self._overwrite = folder, overwrite
         self.shards: list[Shard] = []
         self.earlier: Manifest | None = None
+        self._damaged: list[str] = []
         self._refuse_other_files()
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = WriterLock(folder)
@@ -43,7 +44,7 @@ class Store:
         if not self.folder.exists():
             return
         if not self.folder.is_dir():
-            raise BatchError(f"out= takes a folder, but {self.folder} is a file.")
+            raise BatchError(f"{option('out')} takes a folder, but {self.folder} is a file.")
         own = {*(file.name for file in self._own_files()), *_HARMLESS_NAMES}
         others = sorted(file.name for file in self.folder.iterdir() if file.name not in own)
         has_manifest = (self.folder / manifests.NAME).exists()
@@ -55,26 +56,32 @@ class Store:
                 "Choose a new or empty folder, or move them away."
             )
 
-    def begin(self, fingerprint: Mapping[str, Any], compare: Callable[[dict[str, Any]], None]) -> None:
-        """Start, or take up an earlier run once `compare` has accepted its fingerprint."""
+    def find_earlier(self, compare: Callable[[Manifest], None]) -> None:
+        """Read the folder's earlier run, if `compare` accepts it. Nothing is changed until `begin`."""
         has_shards = any(SHARD_NAME.fullmatch(file.name) for file in self._own_files())
         if (self.folder / manifests.NAME).exists() and not self._overwrite:
             found = Manifest.read(self.folder)
             # A run that stopped before its first shard has nothing to lose, so any other may take its place.
             self.earlier = found if found.finished or found.shards or has_shards else None
         if self.earlier is not None:
-            compare(self.earlier.fingerprint)
-            self.shards, damaged = survey(self.folder, self.earlier)
-            if damaged:
-                warn(f"recomputing the rows of {count(len(damaged), 'damaged or missing shard')}: {damaged[:5]}.")
-            self.manifest = Manifest(self.earlier.run, self.earlier.fingerprint, rows=self.earlier.rows)
-            if damaged and self.earlier.finished:
-                self.manifest.write(self.folder)
+            compare(self.earlier)
+            self.shards, self._damaged = survey(self.folder, self.earlier)
         elif has_shards and not self._overwrite:
-            raise BatchError(f"{self.folder} has shards but no {manifests.NAME}. Restore it, or pass overwrite=True.")
-        else:
+            fix = f"Restore it, or pass {option('overwrite', True)}."
+            raise BatchError(f"{self.folder} has shards but no {manifests.NAME}. {fix}")
+
+    def begin(self, fingerprint: Mapping[str, Any], *, start_over: bool = False) -> None:
+        """Take up the earlier run, or start a new one."""
+        if self.earlier is None or start_over:
             # The new run's name disowns the old shards at once, even if a crash comes before they are gone.
+            self.earlier, self.shards = None, []
             self.manifest = Manifest(uuid.uuid4().hex, dict(fingerprint))
+        else:
+            self.manifest = Manifest(self.earlier.run, dict(fingerprint), rows=self.earlier.rows)
+            if self._damaged:
+                shards = count(len(self._damaged), "damaged or missing shard")
+                warn(f"recomputing the rows of {shards}: {self._damaged[:5]}.")
+        if self.earlier is None or self._damaged or not self.earlier.finished:
             self.manifest.write(self.folder)
         keep = {shard.file.name for shard in self.shards} | {self.earlier.index if self.earlier else None}
         for file in self._own_files():

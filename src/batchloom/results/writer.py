@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, option, phrase
 from batchloom.results.chunk import Chunk
 from batchloom.results.shard import Shard, Storable, by_layout
 
@@ -93,7 +93,8 @@ class ShardWriter:
 
 
 def cannot_write(folder: Path, error: OSError, resumable: bool = True) -> BatchError:
-    advice = "Rows that were written are safe: make room or mend the cause, then run the same call again to resume."
+    again = f"run {phrase('the same call')} again to resume"
+    advice = f"Rows that were written are safe: make room or mend the cause, then {again}."
     if not resumable:
-        advice = "Outputs past memory_limit go to this temporary folder. Pass out=, or set TMPDIR to a larger disk."
+        advice = f"Large outputs go to this temporary folder. Pass {option('out')}, or set TMPDIR to a larger disk."
     return BatchError(f"cannot write results to {folder}: {error.strerror or error}. {advice}")

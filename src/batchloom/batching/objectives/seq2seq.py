@@ -46,7 +46,7 @@ class Seq2Seq(Objective):
         self.decoder_start_id = config_value(model, "decoder_start_token_id")
         prepare, sample = getattr(model, "prepare_decoder_input_ids_from_labels", None), torch.tensor([[7, 8, IGNORE]])
         if prepare is not None and (
-            self.decoder_start_id is None or not torch.equal(prepare(labels=sample), self._shift(sample))
+            self.decoder_start_id is None or not torch.equal(prepare(labels=sample.clone()), self._shift(sample))
         ):
             self._models_own = prepare
 
@@ -58,7 +58,8 @@ class Seq2Seq(Objective):
         if labels.ndim != 2 or labels.is_floating_point():
             raise BatchError("Seq2Seq needs one list of token ids in each row. Tokenise the targets.", LABELS, None, 0)
         if "decoder_input_ids" not in batch and (self._models_own or self.decoder_start_id is not None):
-            inputs = self._models_own(labels=labels) if self._models_own else self._shift(labels)
+            # FSMT edits the labels that it is given.
+            inputs = self._models_own(labels=labels.clone()) if self._models_own else self._shift(labels)
             put(batch, "decoder_input_ids", inputs, placement, self._pad_id or 0, derived=True)
         return batch
 

@@ -20,9 +20,9 @@ from batchloom.cli.options import Options
 from batchloom.cli.tasks.labels import Renamings
 from batchloom.cli.terminal import note, warning
 from batchloom.core.errors import BatchError, count
-from batchloom.core.model import context_length
+from batchloom.core.model import ModelInfo, context_length
 from batchloom.results.results import Results
-from batchloom.running.forward import Forward
+from batchloom.running.executors.model_call import ModelCall
 
 Row = dict[str, Any]
 TRUNCATED, SKIPPED = "truncated", "skipped"
@@ -252,10 +252,10 @@ def reading_step(
 
     The settings are arguments of a `partial`, so that a resumed run compares them.
     """
-    step = functools.partial(_step, Forward(model, keep, wants_loss), read, **settings)
+    step = functools.partial(_step, ModelCall(ModelInfo.of(model), keep, wants_loss), read, **settings)
     return {"step": step, "axes": dict(axes), "loss": None if wants_loss else False}
 
 
-def _step(forward: Forward, read: Callable[..., Row], model: Any, batch: Batch, **settings: Any) -> Row:
+def _step(forward: ModelCall, read: Callable[..., Row], model: Any, batch: Batch, **settings: Any) -> Row:
     outputs = forward(model, batch)
     return {**outputs, **read(outputs, batch, **settings)}

@@ -23,8 +23,8 @@ from batchloom.cli.models import Checkpoint, token_limit
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict
 from batchloom.cli.tasks.classify import as_tensors, correlations, numbers_of
 from batchloom.cli.terminal import warning
-from batchloom.core.model import context_length
-from batchloom.running.forward import Forward
+from batchloom.core.model import ModelInfo, context_length
+from batchloom.running.executors.model_call import ModelCall
 
 # In the order in which several are joined. Older configs have a switch for each.
 _SWITCHES = {
@@ -196,7 +196,7 @@ class Embed(Task):
 
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         recipe = self._recipe
-        step = functools.partial(_step, Forward(model, keep, False), recipe.modes, recipe.layers)
+        step = functools.partial(_step, ModelCall(ModelInfo.of(model), keep, False), recipe.modes, recipe.layers)
         vector = ("row", None) if recipe.modes else ("row", IDS, None)
         axes = {"embedding": vector, "second_embedding": vector, "similarity": ("row",)}
         return {"step": step, "axes": axes, "loss": False}
@@ -212,7 +212,7 @@ class Embed(Task):
         return Verdict(abs(guess - wanted), {"label": values[1], "cosine": values[0]})
 
 
-def _step(forward: Forward, modes: Sequence[str], layers: Sequence[Any], model: Any, batch: Batch) -> Row:
+def _step(forward: ModelCall, modes: Sequence[str], layers: Sequence[Any], model: Any, batch: Batch) -> Row:
     def embed(inputs: Batch) -> Row:
         outputs = forward(model, inputs)
         return {**outputs, "embedding": pool(outputs["last_hidden_state"], inputs[MASK], modes, layers)}

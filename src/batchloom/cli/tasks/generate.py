@@ -24,7 +24,7 @@ from batchloom.cli.terminal import warning
 from batchloom.core.errors import count
 from batchloom.core.model import context_length
 from batchloom.results.results import Results
-from batchloom.running.generate import Generate
+from batchloom.running.executors.generate import Generate
 
 _PROMPT_COLUMNS = (*TEXTS, "prompt", "question", "instruction", "input", "source", "article", "messages")
 # Not `str.format`, which would follow dots and brackets in a column's name into Python objects.

@@ -1,0 +1,1 @@
+"""The ways to run a batch, and the ladder that chooses among them."""

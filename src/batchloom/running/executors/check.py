@@ -1,0 +1,322 @@
+"""The check that batching changes nothing: a row's values in a batch are compared with its values alone.
+
+A row of length `l` that is right in a batch of width `w` shows that nothing changes between those two sizes, such as a
+rotary scaling or an attention pattern that starts at some width. So the check keeps the sizes that it has covered, and
+is due for any batch that spans others. One short row, padded to the widest batch, covers them all at the cost of a row.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.batching.names import IDS
+from batchloom.core.compare import agree, difference, is_half
+from batchloom.core.errors import dataset_row
+from batchloom.core.layout import Ints
+from batchloom.core.ragged import Ragged
+from batchloom.core.tree import Path, name_of, walk
+from batchloom.running.executors.base import CannotBatchError, Executor, Logits, Rows, RowValues
+from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.inputs.prepared import PreparedBatch
+from batchloom.running.unbatch.axes import InputAxis
+from batchloom.running.unbatch.infer_axes import choose_rows
+
+_TOKENS: InputAxis = ((IDS,), 0)
+_MOST_INDEX_CHECKS = 4
+_ROWS_IF_PADDING_IS_READ = 16
+# Checks that are not needed for cover may cost this share of the run, beyond a first few milliseconds of arithmetic.
+_SHARE, _FREE_PRODUCTS, _POSITIONS_A_PASS = 0.005, 10**9, 64
+
+
+class ChangedError(CannotBatchError):
+    """A row's values in a batch are not those that it has alone."""
+
+
+class Check:
+    """The checks of one rung. `recovery` runs the user's rows, and `executor` those that were altered here."""
+
+    def __init__(self, executor: ForwardExecutor, recovery: Executor) -> None:
+        self._executor, self._recovery, self._model = executor, recovery, executor.model
+        self._covered: dict[InputAxis, int] = defaultdict(int)  # Bit `n` stands for the step from size `n` to `n + 1`.
+        self._ranges: set[int] = set()
+        self._largest_unplaced: dict[Path, Any] = {}
+        self._shortest: tuple[int, PreparedBatch] | None = None
+        self._shortest_alone: RowValues | None = None
+        self._has_varied = self._has_looked_closer = self._has_nothing_to_compare = False
+        self._index_checks = 0
+        self._allowance = _FREE_PRODUCTS / max(self._model.weight_count, 1)
+
+    # When to check.
+
+    def is_due(self, batch: PreparedBatch) -> bool:
+        window = self._executor.window
+        if self._has_nothing_to_compare or batch.failure is not None:
+            return False
+        sizes = _row_sizes(batch)
+        self._note_shortest(batch, sizes)
+        if (len(batch) == 1 and not batch.axes.padded_groups) or (window and sizes.max() > window[0]):
+            return False  # Such rows run alone.
+        self._allowance += _SHARE * int(sizes.sum())
+        is_affordable = self._allowance >= sizes.min() + _POSITIONS_A_PASS
+        is_new_range = not self._ranges or (_range_of(sizes) not in self._ranges and is_affordable)
+        return is_new_range or bool(self._uncovered(batch)) or self._has_larger_unplaced(batch)
+
+    def _note_shortest(self, batch: PreparedBatch, sizes: Ints) -> None:
+        position = _smallest(sizes)
+        if sizes[position] and (self._shortest is None or sizes[position] < self._shortest[0]):
+            self._shortest, self._shortest_alone = (int(sizes[position]), batch.unpadded([position])), None
+
+    def _uncovered(self, batch: PreparedBatch) -> list[InputAxis]:
+        spans = _spans(batch).items()
+        return [axis for axis, (own, width) in spans if _bits(own[_smallest(own)], width) & ~self._covered[axis]]
+
+    def _has_larger_unplaced(self, batch: PreparedBatch) -> bool:
+        """Another collator may pad a field without saying where."""
+        return any(
+            len(largest := self._largest_unplaced.get(path, ())) != len(shape) or any(np.greater(shape, largest))
+            for path, shape in _unplaced_shapes(batch).items()
+        )
+
+    def suspect(self, batch: PreparedBatch, rows: Rows) -> int | None:
+        """The position of a row with a whole number that points into its padding.
+
+        An argmax over padding is right for most rows, so a few rows would not show it. Where it is wrong, it is that.
+        """
+        for cells in rows.outputs.values() if self._index_checks < _MOST_INDEX_CHECKS else ():
+            if isinstance(cells, Ragged) and not cells.layout.ndim and cells.values.dtype == torch.int64:
+                positions, values = [batch.row_ids.index(row) for row in rows.row_ids], cells.values.numpy()
+                for axis, *_ in batch.axes.padded_groups:
+                    lengths = batch.axes.lengths(axis)[positions]
+                    if (is_past := (values >= lengths) & (values < batch.axes.widths[axis]) & (lengths > 0)).any():
+                        self._index_checks += 1
+                        return positions[int(np.where(is_past, values, -1).argmax())]
+        return None
+
+    # Checking.
+
+    def verify(self, batch: PreparedBatch, results: list[Rows]) -> None:
+        """Raise `ChangedError`, or note what the batch has shown."""
+        if not any(rows.outputs for rows in results):
+            self._has_nothing_to_compare = not self._executor.options.wants_loss
+            return
+        if len(results) > 1:  # It was halved for lack of memory, so the parts are what ran.
+            for rows in results:
+                part = batch.take([batch.row_ids.index(row) for row in rows.row_ids])
+                if len(part) > 1 or part.axes.padded_groups:
+                    self.verify(part, [rows])
+            return
+        sizes, has_unplaced = _row_sizes(batch), self._has_larger_unplaced(batch)
+        # The shortest row so far can stand in for this batch's own, which may be long and costly.
+        if self._ranges and not has_unplaced and self._uncovered(batch):
+            self._pad_shortest(batch, results)
+            is_covered = not self._uncovered(batch)
+        else:
+            is_covered = False
+        if not is_covered:
+            positions = [rows[0] for rows in choose_rows(batch.axes)]
+            self.compare_alone(batch, results, [*positions, *([_least_alone(batch)] if has_unplaced else [])])
+            for axis, (lengths, width) in _spans(batch).items():
+                self._covered[axis] |= _bits(lengths[_smallest(lengths)], width)
+        if not self._has_varied and batch.axes.padded_groups and self._pads_rows(batch):
+            self._pad_shortest(batch, results, other_amount=True)
+        self._ranges.add(_range_of(sizes))
+        for path, shape in _unplaced_shapes(batch).items():
+            largest = self._largest_unplaced.get(path, ())
+            self._largest_unplaced[path] = np.maximum(shape, largest) if len(largest) == len(shape) else shape
+
+    def compare_alone(self, batch: PreparedBatch, results: list[Rows], positions: Iterable[int]) -> None:
+        for position in dict.fromkeys(positions):
+            row = batch.row_ids[position]
+            rows = next(rows for rows in results if row in rows.row_ids)
+            alone = rows.alone.get(row) or self._run_alone(batch.unpadded([position]))
+            if self._shortest is not None and self._shortest[1].row_ids == [row]:
+                self._shortest_alone = alone
+            self._require_same(batch, row, rows.values(row), alone)
+
+    def _pads_rows(self, batch: PreparedBatch) -> bool:
+        return batch.may_cut and batch.batch.packing is None and self._executor.sees_given_padding
+
+    def _pad_shortest(self, batch: PreparedBatch, results: list[Rows], other_amount: bool = False) -> None:
+        """Run the shortest row so far with this batch's padding, and with other values in that padding."""
+        if self._shortest is None:
+            return
+        shortest = self._shortest[1]
+        alone = self._shortest_alone = self._shortest_alone or self._run_alone(shortest)
+        row, is_coarse = shortest.row_ids[0], alone.is_coarse or is_half(alone.outputs)
+        if self._pads_rows(batch) and shortest.may_cut:
+            padded = shortest.padded_to(self._widths(batch, other_amount, is_coarse), {})
+        elif (padded := shortest.after(batch, int(_row_sizes(batch).argmax()))) is None:
+            return
+        self._has_varied = True
+        fills = self._other_fills(padded)
+        refilled = self._attempt(padded.padded_to({}, fills), row) if fills else None
+        # In float32, a row that is right with other values in its padding needs no second pass.
+        if refilled is None or is_coarse or _differing(refilled, alone, None):
+            if (plain := self._attempt(padded, row)) is None:
+                return
+            self._require_same(batch, row, plain, alone, refilled)
+            if refilled is not None and _differing(refilled, plain, None) and not self._has_looked_closer:
+                # It reads its padding. That is sound if it goes by the pad value, but this row may only be lucky.
+                self._has_looked_closer = True
+                self.compare_alone(batch, results, np.argsort(_row_sizes(batch))[:_ROWS_IF_PADDING_IS_READ].tolist())
+        for axis, (lengths, width) in _spans(padded).items():
+            self._covered[axis] |= _bits(lengths[-1], width)
+
+    def _widths(self, batch: PreparedBatch, other_amount: bool, is_coarse: bool) -> dict[InputAxis, int]:
+        """The batch's widths; or others, since some leaks depend on the amount of padding and not on its values."""
+        widths, model = {}, self._model
+        limit = min(filter(None, (model.context, model.rope_switch)), default=None)
+        for group in batch.axes.padded_groups:
+            width, step = batch.axes.widths[group[0]], batch.axes.placements[group[0][0]].multiple
+            if other_amount and is_coarse and _TOKENS in group and limit is not None:
+                width = max(width, min(2 * width, limit // step * step))  # More padding lifts a leak out of the noise.
+            elif other_amount and width - step > batch.axes.lengths(group[0]).min():
+                width -= step
+            widths.update(dict.fromkeys(group, width))
+        return widths
+
+    def _other_fills(self, batch: PreparedBatch) -> dict[Path, float]:
+        """For padded ids, one of the row's own. For padded floats, a number above all of the row's."""
+        fills = {}
+        for path in {path for group in batch.axes.padded_groups for path, _ in group}:
+            tensor, placement = batch.batch.placements()[path]
+            own = placement.extract(tensor).values
+            if path[-1] == IDS:
+                others = sorted({*own.tolist()} - {placement.pad, *self._model.placeholder_ids})
+                fills |= {path: others[len(others) // 2]} if others else {}
+            elif own.is_floating_point() and placement.pad == 0 and len(own) and "mask" not in name_of(path):
+                fills[path] = float(own.nan_to_num(0, 0, 0).abs().max()) + 1
+        return fills
+
+    def _run_alone(self, row: PreparedBatch) -> RowValues:
+        row = replace(row, is_checked=True)
+        if (values := self._attempt(row, row.row_ids[0])) is None:
+            # A model that calls `squeeze()` fails on a batch of one. If it fails on this too, the row is named.
+            self._recovery.submit(row.unpadded([0, 0]))
+            values = list(self._recovery.finished(wait=True))[0].values(row.row_ids[0])  # noqa: RUF015
+        return values
+
+    def _attempt(self, batch: PreparedBatch, row: int) -> RowValues | None:
+        """`None` if it fails. The batch is not as the user gave it, so that says nothing against the row."""
+        self._allowance -= _row_sizes(batch).max() * len(batch) + _POSITIONS_A_PASS
+        try:
+            self._executor.submit(replace(batch, is_checked=True))
+            return next(rows for rows in list(self._executor.finished(wait=True)) if row in rows.row_ids).values(row)
+        except Exception:
+            return None
+
+    def _require_same(
+        self, batch: PreparedBatch, row: int, batched: RowValues, alone: RowValues, refilled: RowValues | None = None
+    ) -> None:
+        # Other tokens in the padding go to other experts, which changes the rounding of the real ones.
+        if names := _differing(batched, alone, None if self._model.has_experts else refilled):
+            is_pack = batch.batch.packing is not None
+            raise ChangedError(
+                f"{'packing' if is_pack else 'batching'} changes the output {', '.join(map(repr, names))}: "
+                f"for {dataset_row(row)} it differs from that row run alone. The model or the step "
+                + ("does not use position_ids and use_cache" if is_pack else "sees its padding or the other rows")
+                + ", or is random",
+                needs_alone=not (is_pack or batch.axes.padded_groups or _unplaced_shapes(batch)),
+            )
+
+
+def _differing(batched: RowValues, alone: RowValues, refilled: RowValues | None) -> list[str]:
+    """The names of the outputs that differ by more than rounding, one for each top-level output."""
+    is_coarse = batched.is_coarse or is_half(batched.outputs) or is_half(batched.logits)
+    other = batched if refilled is None else refilled
+    shared = [path for path in batched.outputs if path in alone.outputs]
+    choices = [path for path in shared if not _is_float(batched.outputs[path])]
+    logits_leak = None
+    # A choice hides most changes in the logits, and so does a loss that is near zero or scores few tokens.
+    if (choices or ("loss",) in shared) and batched.logits is not None and alone.logits is not None:
+        own, expected, others = _comparable(batched.logits, alone.logits, other.logits or batched.logits)
+        logits_leak = None if own.shape != expected.shape else _leaks(own, expected, others, is_coarse)
+    differing = {}
+    for path in reversed(shared):
+        own, others = batched.outputs[path], other.outputs.get(path, batched.outputs[path])
+        # In half precision, rounding alone turns a near tie the other way.
+        is_tie = path in choices and is_coarse and logits_leak is False and agree(own, others)
+        if not is_tie and _leaks(own, alone.outputs[path], others, is_coarse):
+            differing[path[0]] = name_of(path)
+    return list(reversed(differing.values())) or ["logits"] * bool(logits_leak)
+
+
+def _leaks(batched: Any, alone: Any, refilled: Any, is_coarse: bool) -> bool:
+    if not agree(batched, alone, is_coarse):
+        return True
+    # In half precision a leak is as small as the rounding between shapes. At one shape there is no such noise, so
+    # other values in the padding change nothing in a sound model. One that finds its padding by the pad id is
+    # sound too, and changes far more than it differs from the row alone.
+    return is_coarse and 0 < difference(batched, refilled) <= 8 * difference(batched, alone)
+
+
+def _is_float(value: Any) -> bool:
+    leaves = (leaf for _, leaf in walk(value))
+    return all(leaf.is_floating_point() if torch.is_tensor(leaf) else isinstance(leaf, float) for leaf in leaves)
+
+
+def _comparable(batched: Logits, alone: Logits, refilled: Logits) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The logits of the row's own positions, or of the steps of decoding that followed the same tokens."""
+    if batched.tokens is not None and alone.tokens is not None:
+        steps = min(len(logits.values) for logits in (batched, alone, refilled))
+        for logits in (alone, refilled):
+            assert logits.tokens is not None
+            steps = min([steps, *(1 + (batched.tokens[:steps] != logits.tokens[:steps]).nonzero()[:1, 0]).tolist()])
+        return batched.values[:steps], alone.values[:steps], refilled.values[:steps]
+    expected = alone.values
+    if batched.values.ndim != expected.ndim or batched.values.shape != refilled.values.shape:
+        return batched.values, expected, batched.values
+    # The padding is on the right, unless the step has moved it.
+    boxes = [tuple(slice(size) if first else slice(-size, None) for size in expected.shape) for first in (True, False)]
+    box = min(boxes, key=lambda box: difference(batched.values[box], expected))
+    return batched.values[box], expected, refilled.values[box]
+
+
+def _spans(batch: PreparedBatch) -> dict[InputAxis, tuple[Ints, int]]:
+    """Each padded axis, with the rows' lengths and its width. In a pack, positions go up to the longest row's."""
+    axes = batch.axes
+    if axes.pack_width is not None:
+        return {_TOKENS: (axes.lengths(_TOKENS), int(axes.lengths(_TOKENS).max()))}
+    return {axis: (axes.lengths(axis), axes.widths[axis]) for group in axes.padded_groups for axis in group}
+
+
+def _bits(length: Any, width: int) -> int:
+    return max((1 << width) - (1 << int(length)), 0)
+
+
+def _row_sizes(batch: PreparedBatch) -> Ints:
+    """Each row's number of tokens, or without tokens the size of its largest field."""
+    placements = batch.axes.placements
+    counted = [placements[IDS,]] if (IDS,) in placements else placements.values()
+    return functools.reduce(np.maximum, (at.layout.shapes.prod(1) for at in counted), np.zeros(len(batch), np.int64))
+
+
+def _smallest(sizes: Ints) -> int:
+    """Many models cannot run an empty row, so that is chosen last."""
+    position = int(sizes.argmin())
+    return position if sizes[position] else int(np.where(sizes == 0, sizes.max() + 1, sizes).argmin())
+
+
+def _range_of(sizes: Ints) -> int:
+    return int(sizes.max()).bit_length()
+
+
+def _unplaced_shapes(batch: PreparedBatch) -> dict[Path, tuple[int, ...]]:
+    """The shapes, less the first axis, of the tensors in which another collator may have hidden padding."""
+    if batch.may_cut:
+        return {}
+    known = {*batch.batch.known_placements, *(path for path, _ in _spans(batch))}
+    tensors = ((path, leaf) for path, leaf in batch.batch.items() if torch.is_tensor(leaf) and leaf.ndim > 1)
+    return {(name,): tuple(tensor.shape[1:]) for name, tensor in tensors if (name,) not in known}
+
+
+def _least_alone(batch: PreparedBatch) -> int:
+    """The position of the row that is smallest when it is collated alone."""
+    return min(range(len(batch)), key=lambda position: batch.take([position]).size)

@@ -1,0 +1,184 @@
+"""The executor that chooses how rows are put together, and goes down a rung when a way proves wrong."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from batchloom.batching.names import IDS
+from batchloom.core.errors import option, warn
+from batchloom.loading.plan import Budget
+from batchloom.running.executors.base import CannotBatchError, Pending, Rows
+from batchloom.running.executors.check import ChangedError, Check
+from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.recovery import Recovery
+from batchloom.running.inputs.prepared import PreparedBatch
+from batchloom.running.unbatch.infer_axes import UnknownAxisError
+
+
+class Rung(NamedTuple):
+    """`split` gives the batches in which a collator's batch runs. `cost` ends the notice of coming down to here."""
+
+    name: str
+    split: Callable[[PreparedBatch], list[PreparedBatch]]
+    cost: str = ""
+
+
+def _padded(batch: PreparedBatch) -> list[PreparedBatch]:
+    """A pack's rows, in padded batches that are no larger than the pack."""
+    if batch.batch.packing is None or len(batch) == 1:
+        return [batch]
+    lengths = batch.axes.lengths(((IDS,), 0))
+    order = np.argsort(-lengths, kind="stable")
+    bounds = Budget(batch.axes.pack_width, None).cut(np.column_stack([np.ones_like(order), lengths[order]]))
+    return [batch.unpacked().take(part.tolist()) for part in np.split(order, bounds[1:-1])]
+
+
+def _equal_shapes(batch: PreparedBatch) -> list[PreparedBatch]:
+    return [part.unpadded(rows) for part in _padded(batch) for rows in _grouped(part.shapes())]
+
+
+def _alone(batch: PreparedBatch) -> list[PreparedBatch]:
+    return [batch.unpadded([position]) for position in range(len(batch))]
+
+
+def _grouped(keys: Sequence[Hashable]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for position, key in enumerate(keys):
+        groups.setdefault(key, []).append(position)
+    return list(groups.values())
+
+
+_IF_NEED_BE = "or one at a time if that fails too"
+PACKED, PADDED, EQUAL_SHAPES, ALONE = RUNGS = (
+    Rung("packed", lambda batch: [batch]),
+    Rung("padded", _padded, f"rows run padded, {_IF_NEED_BE}. The padding takes extra time"),
+    Rung(
+        "equal shapes",
+        _equal_shapes,
+        f"rows run without padding, beside rows of equal shape only, {_IF_NEED_BE}. That takes a pass for each shape",
+    ),
+    Rung("alone", _alone, "rows run one at a time. That takes a pass for each row"),
+)
+
+
+class Ladder:
+    """No row comes out before the checks that its batch calls for have passed.
+
+    Attributes:
+        rung: How rows run now.
+        reason: Why it last went down.
+        doubts_earlier_rows: Whether a check has failed since the caller last cleared this. The rows that came out
+            before were then made in a way that has proved wrong, and the caller must have them computed again.
+    """
+
+    def __init__(self, executor: ForwardExecutor, check: bool) -> None:
+        self._executor, self._inner, self._checks = executor, Recovery(executor, executor.model), check
+        self._given: deque[PreparedBatch] = deque()
+        self._parts: deque[PreparedBatch] = deque()
+        self._pending, self._ready = Pending(), deque[Rows]()
+        self.reason, self.doubts_earlier_rows = "", False
+        top = PACKED if executor.collator.packs else PADDED
+        self._enter(EQUAL_SHAPES if executor.model.reads_last_position else top)
+
+    @property
+    def may_fail(self) -> bool:
+        return self._check is not None
+
+    def submit(self, batch: PreparedBatch) -> None:
+        self._given.append(batch)
+
+    def finished(self, wait: bool) -> Iterator[Rows]:
+        while True:
+            try:
+                if not self._make_ready(wait):
+                    return
+            except (CannotBatchError, UnknownAxisError) as error:
+                self._fall(error)
+            except Exception:
+                self._take_back()
+                raise
+            else:
+                yield self._pending.finish(self._ready.popleft())
+
+    def drop(self) -> None:
+        """Forget the rows that have not come out yet."""
+        with suppress(CannotBatchError):
+            deque(self._inner.finished(wait=True), maxlen=0)
+        self._take_back()
+
+    def go_down(self, name: str, reason: str | None) -> None:
+        """To the rung of this name, unless it is there or lower already. Only the first reason is told."""
+        rung = next(rung for rung in RUNGS if rung.name == name)
+        if RUNGS.index(rung) > RUNGS.index(self.rung):
+            is_first, self.reason = not self.reason, reason or self.reason
+            self._enter(rung)
+            if reason and is_first:
+                unchecked = f" {option('check', False)} keeps the speed, and the differences."
+                warn(f"{reason}, so {rung.cost}.{unchecked * self.doubts_earlier_rows}")
+
+    def use_checks(self, checks: bool) -> None:
+        self._checks = checks
+        self._enter(self.rung)
+
+    def _enter(self, rung: Rung) -> None:
+        self.rung = rung
+        self._check = Check(self._executor, self._inner) if self._checks and rung is not ALONE else None
+
+    def _make_ready(self, wait: bool) -> bool:
+        while not self._ready:
+            has_more = bool(self._parts or self._given)
+            if (rows := next(self._inner.finished(wait and not has_more), None)) is not None:
+                self._ready.append(rows)
+                batch = self._pending.batch_of(rows.row_ids[0])
+                if self._check is not None and (position := self._check.suspect(batch, rows)) is not None:
+                    self._ready.extend(self._inner.finished(wait=True))
+                    self._check.compare_alone(batch, [rows], [position])
+            elif self._parts:
+                self._start(self._parts.popleft())
+            elif self._given:
+                self._parts.extend(
+                    part for batch in self.rung.split(self._given.popleft()) for part in self._apart(batch)
+                )
+            else:
+                return False
+        return True
+
+    def _apart(self, batch: PreparedBatch) -> list[PreparedBatch]:
+        keys = self._executor.groups(batch) if len(batch) > 1 else None
+        if keys is None or len(set(keys)) == 1:
+            return [batch]
+        return [(batch.unpadded if self.rung is EQUAL_SHAPES else batch.take)(rows) for rows in _grouped(keys)]
+
+    def _start(self, batch: PreparedBatch) -> None:
+        self._pending.add(batch)
+        if self._check is None or not self._check.is_due(batch):
+            self._inner.submit(batch)
+            return
+        self._ready.extend(self._inner.finished(wait=True))
+        self._inner.submit(batch := replace(batch, is_checked=True))
+        results = list(self._inner.finished(wait=True))
+        self._check.verify(batch, results)
+        self._ready.extend(results)
+
+    def _take_back(self) -> list[PreparedBatch]:
+        unfinished = [*self._pending.take_back(), *self._parts, *self._given]
+        for queue in (self._ready, self._parts, self._given):
+            queue.clear()
+        return unfinished
+
+    def _fall(self, error: CannotBatchError | UnknownAxisError) -> None:
+        unfinished, options = self._take_back(), self._executor.options
+        if isinstance(error, UnknownAxisError):
+            if self.rung is ALONE or (options.takes_axes and self._executor.collator.is_ours):
+                raise error
+            reason = f"the output {error.field!r} has an axis whose padding cannot be told from its values"
+            error = CannotBatchError(reason, needs_alone=True)
+        self._given.extend(unfinished)
+        self.doubts_earlier_rows |= isinstance(error, ChangedError)
+        self.go_down((ALONE if error.needs_alone else RUNGS[RUNGS.index(self.rung) + 1]).name, str(error))

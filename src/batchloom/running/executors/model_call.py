@@ -1,0 +1,105 @@
+"""The default step: the model called with the fields that it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
+from batchloom.batching.packing import PACK_ITEMS
+from batchloom.core.errors import BatchError, warn
+from batchloom.core.model import ModelInfo, config_value, is_transformers_model, parameters_of
+from batchloom.running.inputs.adoption import AdoptedBatch
+from batchloom.running.unbatch.outputs import CACHE_NAMES
+
+# A wrapper that takes `**kwargs` hands them to a model that needs these, whether or not it names them.
+_ALWAYS_WANTED = (IDS, MASK, LABELS, "token_type_ids", "position_ids")
+
+
+class ModelCall:
+    """Calls the model with the fields that its `forward` names, and asks it for the outputs that are kept.
+
+    Args:
+        names: What is kept or scored. Input fields among them are not reported as left out.
+        wants_loss: Without it, labels are held back from a model that would only compute a loss from them.
+    """
+
+    def __init__(self, model: ModelInfo, names: Collection[str], wants_loss: bool) -> None:
+        inner, is_stock = model.inner, model.is_transformers
+        if not callable(inner):
+            raise BatchError(f"the model must be callable, but it is a {type(inner).__name__}. Pass a step= to use it.")
+        self._named, has_kwargs = parameters_of(getattr(inner, "forward", inner))
+        self._takes_all = has_kwargs and not self._named
+        self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
+        self._pack_items = PACK_ITEMS if has_kwargs else ()
+        if is_stock and not wants_loss and not model.is_encoder_decoder:
+            self._accepted.discard(LABELS)
+        roots = {name.partition(".")[0] for name in names}
+        self._quiet = {LABELS, "special_tokens_mask", *roots}
+        if is_stock:  # Tokenizers give these to models that have no use for them.
+            self._quiet.add("token_type_ids")
+        self._options: dict[str, bool] = {}
+        for output in ("hidden_states", "attentions"):
+            if any(root.endswith(output) for root in roots) and (
+                f"output_{output}" in self._named or (has_kwargs and (is_stock or _holds_stock_model(inner)))
+            ):
+                self._options[f"output_{output}"] = True
+        if "router_logits" in roots and is_stock:
+            self._options["output_router_logits"] = True
+        if "use_cache" in self._named:
+            self._options["use_cache"] = not roots.isdisjoint(CACHE_NAMES)
+        if is_stock and config_value(inner, "return_dict") is False:
+            self._options["return_dict"] = True
+
+    def __call__(self, model: Any, batch: Batch) -> Any:
+        accepted = self._accepted.union(self._pack_items) if batch.packing else self._accepted
+        inputs = {name: value for name, value in batch.items() if self._takes_all or name in accepted}
+        if isinstance(batch, AdoptedBatch):  # Lists that another collator made may be meant for the model.
+            inputs |= {name: values for name, values in batch.meta.items() if name in self._named.keys() & accepted}
+        missing = [name for name, p in self._named.items() if p.default is p.empty and name not in inputs]
+        made = {path[0] for path, placement in batch.known_placements.items() if placement.derived and len(path) == 1}
+        made.update(PACK_ITEMS if batch.packing else ())
+        left_out = [name for name in batch if name not in inputs and name not in made]
+        if missing == ["batch"]:
+            return model(batch)
+        spare = [name for name in left_out if name != LABELS]
+        spare = spare if len(spare) == 1 else [name for name in spare if name not in self._quiet]
+        if len(missing) == 1 and len(spare) == 1 and not inputs:  # As in `nn.Sequential`: one input, by position.
+            return model(batch[spare[0]])
+        if missing or not inputs:
+            raise BatchError(
+                f"the model's forward takes {missing or list(self._named)[:6]}, but the batch has the fields "
+                f"{list(batch)} and the meta fields {list(batch.meta)}. Rename or tokenise the fields, or pass a step=."
+            )
+        if unreported := [name for name in left_out if name not in self._quiet]:
+            self._quiet.update(unreported)
+            warn(f"the fields {unreported} were left out, since the model's forward does not name them.")
+        return model(**{**self._options, **inputs})
+
+
+def _holds_stock_model(model: Any) -> bool:
+    return any(map(is_transformers_model, model.modules())) if hasattr(model, "modules") else False
+
+
+def refuse_unknown_ids(model: ModelInfo, batch: Batch) -> None:
+    """Refuse token ids that are not in the model's vocabulary, and labels that are not among its classes."""
+    ids, labels = batch.get(IDS), batch.get(LABELS)
+    if torch.is_tensor(ids) and (size := model.vocabulary) is not None:
+        marks = list(model.placeholder_ids)
+        _refuse_outside(ids, size, marks, IDS, "token id", "Tokenise with the model's own tokenizer.")
+    if torch.is_tensor(labels) and not labels.is_floating_point() and (size := model.classes) is not None:
+        _refuse_outside(labels, size, [IGNORE], LABELS, "label", f"Use {IGNORE} for no label.")
+
+
+def _refuse_outside(values: torch.Tensor, size: int, allowed: list[int], field: str, noun: str, fix: str) -> None:
+    values = values.long()
+    outside = (values < 0) | (values >= size)
+    if outside.any() and (outside := outside & ~torch.isin(values, torch.tensor(allowed, dtype=torch.int64))).any():
+        raise BatchError(
+            f"{noun} {int(values[outside][0])} is outside the model's range of 0 to {size - 1}. {fix}",
+            field=field,
+            position=int(outside.nonzero()[0, 0]),
+        )

@@ -1,0 +1,1 @@
+"""From the data to batches that are ready to run."""

@@ -1,0 +1,169 @@
+"""Another collator's batch as a `Batch`, with each row's place found from the mask and from the rows themselves.
+
+The places serve to cut the model's outputs. The batch itself is not cut, since a field such as joined patches or a
+pixel mask follows its rows in a way that only its collator knows. For some of its rows, the collator is called again.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchloom.batching.batch import Batch, Meta
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK, PER_TOKEN
+from batchloom.batching.packing import PACK_ITEMS
+from batchloom.batching.placement import Placement
+from batchloom.batching.reading import as_objects, check_rows, raw_columns, read_column
+from batchloom.core.errors import BatchError
+from batchloom.core.ragged import Ragged
+from batchloom.core.tree import Path, walk
+from batchloom.results.chunk import Cells
+
+
+class AdoptedBatch(Batch):
+    """`collate_again(positions)` gives the collator's own batch for some of the rows."""
+
+    collate_again: Callable[[Sequence[int]], Batch] | None = None
+
+    def select(self, indices: Iterable[int] | slice, *, multiple_of: int | None = None) -> Batch:
+        if self.collate_again is None or is_fully_placed(self):
+            return super().select(indices, multiple_of=multiple_of)
+        every = np.arange(self.num_rows)
+        positions = every[indices if isinstance(indices, slice) else np.array(list(indices))].tolist()
+        if positions == every.tolist():
+            return self.copy()
+        again = self.collate_again(positions)
+        moved = dict(walk(self))
+
+        def like(path: Path, tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(moved[path]) if torch.is_tensor(moved.get(path)) else tensor
+
+        return again.map_tensors(like)
+
+
+def is_fully_placed(batch: Batch) -> bool:
+    """Whether every tensor is known to hold the rows in a certain place, so that the batch may be cut."""
+    for path, leaf in walk(batch):
+        known = batch.known_placements.get(path)
+        if not torch.is_tensor(leaf) or (known is not None and known.fits(leaf)):
+            continue
+        if batch.packing is not None and path[0] in PACK_ITEMS:
+            continue
+        found = batch.placed(str(path[0])) if len(path) == 1 else None
+        if found is None or leaf.ndim > 1 + (found[1].sequence_axis is not None):
+            return False
+    return True
+
+
+def own_copy(value: Any) -> Any:
+    """A row that a collator may edit. Some pop its label or append to its lists, and it may be collated again."""
+    if isinstance(value, MutableMapping):
+        copied = copy.copy(value)
+        copied.update({name: own_copy(child) for name, child in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(value if value and isinstance(value[0], (int, float, str)) else map(own_copy, value))
+    if type(value) is torch.Tensor:
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def columns_of(rows: Any, fields: Any) -> dict[Path, Any]:
+    try:
+        return dict(raw_columns(check_rows(rows), fields))
+    except BatchError:  # The collator refuses such rows itself, or else it takes rows that are no mappings.
+        return {}
+
+
+def as_given(values: Any) -> Cells:
+    try:
+        column = read_column(values, exact=True)
+    except BatchError:
+        column = None
+    if column is None or (column.form == "python" and not column.ragged.values.numel()):
+        return as_objects(values)
+    if column.present is None:
+        return column.ragged
+    places = np.cumsum(column.present) - 1
+    return [column.ragged[place] if has else None for place, has in zip(places, column.present, strict=True)]
+
+
+def adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
+    """Another collator's batch. Lengths come from its attention mask, and for other fields from the rows."""
+    if isinstance(made, Batch) and made.known_num_rows == num_rows:
+        return made
+    if not isinstance(made, Mapping):
+        raise BatchError(
+            f"the collator must return a mapping of model inputs, but it returned a {type(made).__name__}."
+        )
+    meta = [name for name, value in made.items() if _is_plain_list(value) and len(value) == num_rows]
+    batch = AdoptedBatch({name: value for name, value in made.items() if name not in meta})
+    batch.meta = Meta(((name,), made[name]) for name in meta)
+    batch.known_num_rows = num_rows
+    if (tokens := _tokens_as_given(batch, columns)) is not None:
+        batch.known_placements[IDS,] = tokens
+    placed = batch.placements()
+    on_left = (MASK,) in placed and placed[(MASK,)][1].left
+    for path, (tensor, placement) in placed.items():
+        if (MASK,) in placed and path[-1] in PER_TOKEN and tensor.ndim == 2:
+            batch.known_placements[path] = placement
+        elif path in columns and (found := _place_of(tensor, columns[path], placement.pad, on_left)) is not None:
+            batch.known_placements[path] = found
+    _place_decoder(batch, columns)
+    return batch
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list) and not any(torch.is_tensor(leaf) for _, leaf in walk(value))
+
+
+def _place_decoder(batch: Batch, columns: dict[Path, Any]) -> None:
+    """A decoder's inputs that were made from the labels are as long as those."""
+    _, labels = batch.placed(LABELS) or (None, None)
+    for name in DECODER - {str(path[0]) for path in columns}:
+        if labels is not None and labels.fits(batch.get(name)):
+            tensor = batch[name]
+            placement = batch.known_placements[name,] = labels.but(pad=0, left=False)
+            if labels.left:  # Shifted with their padding, which now stands between the start token and the rest.
+                batch[name] = placement.place(labels.extract(tensor))
+                batch[name][:, :1] = tensor[:, :1] if name == "decoder_input_ids" else 1
+
+
+def _tokens_as_given(batch: Batch, columns: dict[Path, Any]) -> Placement | None:
+    """Rows that came with padding of their own keep it, so that their tokens stay as long as their labels."""
+    ids, name = batch.get(IDS), MASK if MASK in batch else IDS
+    if (name,) not in columns or not (torch.is_tensor(ids) and torch.is_tensor(batch[name]) and ids.ndim == 2):
+        return None
+    found = _place_of(batch[name], columns[name,], 0, on_left=False)
+    if found is None or not found.fits(ids) or (name == MASK and found.pad != 0):
+        return None
+    if len(padding := ids[torch.from_numpy(~found.mask())]):
+        found.pad = padding[0].item()
+    return found
+
+
+def _place_of(tensor: torch.Tensor, values: Any, pad: float, on_left: bool) -> Placement | None:
+    cells = as_given(values)
+    if not (isinstance(cells, Ragged) and cells.layout.ndim == tensor.ndim - 1 > 0):
+        return None
+    candidates = (Placement(cells.layout, tuple(tensor.shape[1:]), pad, 0, left) for left in (on_left, not on_left))
+    return next((found for found in candidates if _holds(found, tensor, cells.values)), None)
+
+
+def _holds(placement: Placement, tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether the rows' own values lie in the tensor where this placement says, and the rest of it is padding."""
+    needed = tuple(placement.layout.widths())
+    if len(placement.layout) != len(tensor) or any(
+        need > width for need, width in zip(needed, placement.widths, strict=True)
+    ):
+        return False
+    if not torch.equal(placement.extract(tensor).values, values.to(tensor.dtype)):
+        return False
+    rest = tensor[torch.from_numpy(~placement.mask())]
+    placement.pad = rest[0].item() if len(rest) else placement.pad
+    # What even the longest row has after its own values may be a token that the collator added, such as an end token.
+    return bool((rest == placement.pad).all()) and (needed == placement.widths or placement.pad in (0, IGNORE))

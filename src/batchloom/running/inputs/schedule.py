@@ -1,0 +1,170 @@
+"""Which rows run when: the data in windows, and each window's batches for this rank."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Bools, Ints
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.loading.fetching import Fetched, RowFetcher, informed
+from batchloom.loading.plan import Budget, Job, Plan, Window
+from batchloom.loading.sizes import RowSizer
+from batchloom.loading.sources import IndexedRows, Source, Stream
+from batchloom.loading.watch import Watch
+from batchloom.running.inputs.prepared import Origin, PreparedBatch, Preparer
+from batchloom.running.inputs.recording import RecordedStream, Recording
+from batchloom.running.inputs.sharing import Sharing
+from batchloom.running.options import Options
+
+
+def default_budget(device: torch.device, threads: int, sizer: RowSizer, generates: bool) -> Budget:
+    """On a CPU, batches that outgrow its caches are slower; a GPU needs far more to be busy."""
+    if not sizer.saw_tokens:
+        return Budget(None, 32 if device.type == "cpu" else 128)
+    if generates:  # Each step of decoding reads all the weights for one token a row, so it pays to have many rows.
+        return Budget(8192 if device.type == "cpu" else 65536, None)
+    if device.type != "cpu":
+        return Budget(16384, None, batch_cost=4096)
+    return Budget(max(1024, 128 * threads), None, batch_cost=32 * threads)
+
+
+class Schedule:
+    """
+    Args:
+        sharded: Whether each rank has a part of the data.
+        growth: How many tokens a row grows by, and how many copies of it are alive at once.
+        window_rows: Asked before each window, if the caller must bound how many finished rows it holds.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        sharded: bool,
+        preparer: Preparer,
+        options: Options,
+        lockstep: Lockstep,
+        device: torch.device,
+        growth: tuple[int, int],
+        window_rows: Callable[[], int] | None,
+    ) -> None:
+        if sharded and isinstance(options.lengths, Sized) and not isinstance(options.lengths, str):
+            raise BatchError("where each rank has a part of the data, lengths= must be a field's name or a function.")
+        self.source, self.sharded, self._preparer, self._lockstep = source, sharded, preparer, lockstep
+        self._collator, threads = preparer.collator.collate, lockstep.share(torch.get_num_threads())[0]
+        is_given = options.max_tokens is not None or options.batch_size is not None
+        # Rows that go out as they are done come in input order. Checks hold them back until their window ends anyway.
+        is_sorted = options.batch_size != 1
+        self._plan = Plan(
+            source,
+            RowSizer(self._collator, options.lengths, *growth),
+            Budget(options.max_tokens, options.batch_size)
+            if is_given
+            else lambda sizer: default_budget(device, threads, sizer, growth[0] > 0),
+            sort=is_sorted,
+            order="probe" if window_rows is None or (options.check and is_sorted) else "input",
+            window=window_rows,
+        )
+        self._sharing = Sharing(self._plan, lockstep, sharded, window_rows) if lockstep.ranks.size > 1 else None
+        self._recording = Recording()
+        self._watch = self._watch_before = Watch(self._collator)
+        self._fetcher, self._jobs = RowFetcher(source), _Jobs()
+        has_windows = self._sharing is not None or self._plan.window is not None
+        self._loader: Any = None
+        if options.num_workers:
+            self._loader = DataLoader(
+                self._fetcher,
+                batch_sampler=self._jobs,
+                collate_fn=preparer,  # type: ignore[arg-type]
+                num_workers=options.num_workers,
+                persistent_workers=has_windows,
+                generator=torch.Generator().manual_seed(0),
+            )
+
+    def allow_rereading(self) -> None:
+        """Before the first window: let `windows` be called again, for a stream too."""
+        if isinstance(self.source, Stream):
+            self.read_through(RecordedStream(self.source, self._recording))
+
+    def read_through(self, rows: Iterable[Any]) -> None:
+        """Take a stream's rows from something that reads `source` and passes them on."""
+        self.source = self._plan.source = Stream(rows)
+
+    def windows(self) -> Iterator[Window]:
+        """From the first row on."""
+        self._watch = Watch(self._collator)
+        for number, window in enumerate(self._windows()):
+            if number:
+                self._recording.spill()
+            self._watch_before = self._watch
+            yield window
+
+    def _windows(self) -> Iterator[Window]:
+        for window in (self._sharing or self._plan).windows():
+            self._collator = informed(self._collator, window.held)
+            yield window
+
+    def batches(self, window: Window, done: Bools | None) -> Iterator[PreparedBatch]:
+        """This rank's batches, without the rows that are `done`. The others meet in the batches of an unbroken run."""
+        wanted = None if done is None else ~(done.take(window.ids, mode="clip") & (window.ids < len(done)))
+        groups = self._groups(window, wanted)
+        if self._sharing is not None:
+            groups = self._sharing.own(groups, window.sizes)
+        self._watch = copy.deepcopy(self._watch_before)  # A window may run twice, and its rows count once.
+        return map(self._watched, self._prepared(window, groups, in_workers=self._loader is not None))
+
+    def _watched(self, batch: PreparedBatch) -> PreparedBatch:
+        self._watch.see(batch.batch)
+        return batch
+
+    def batches_of(self, ids: Ints) -> list[PreparedBatch]:
+        """Those of a few rows that this rank has. A stream is read up to them, and must allow rereading."""
+        if isinstance(self.source, IndexedRows):
+            sizes = np.concatenate([self._plan.sizes(self.source, row, row + 1, row) for row in ids.tolist()])
+            window = Window(ids, sizes, None, 0)
+            return list(self._prepared(window, self._groups(window, None), in_workers=False))
+        found: list[PreparedBatch] = []
+        for window in self._windows():
+            found += self._prepared(window, self._groups(window, np.isin(window.ids, ids)), in_workers=False)
+            if window.stop > ids.max():
+                break
+        return found
+
+    def _groups(self, window: Window, wanted: Bools | None) -> list[Ints]:
+        groups = self._plan.group(window.sizes) if len(window.ids) else []
+        return groups if wanted is None else [rest for places in groups if len(rest := places[wanted[places]])]
+
+    def _prepared(self, window: Window, groups: list[Ints], in_workers: bool) -> Iterator[PreparedBatch]:
+        jobs: Iterator[Job] = (Job.of(window.ids, places, window.held, self._collator) for places in groups)
+        if not in_workers:
+            return map(self._preparer.prepare, map(self._fetcher.__getitems__, jobs))
+        self._jobs.window, jobs = itertools.tee(jobs)
+        return map(self._with_origin, self._loader, jobs)
+
+    def _with_origin(self, batch: PreparedBatch | None, job: Job) -> PreparedBatch:
+        if batch is None:
+            return self._preparer.prepare(self._fetcher.__getitems__(job))
+        source = self.source if isinstance(self.source, IndexedRows) else None
+        fetched = Fetched(list(job), job.rows or [], False, job.not_per_token)
+        return batch.coming_from(Origin(self._preparer, fetched, source))
+
+    def finish(self) -> None:
+        """Compare the fields that all ranks' batches had, and report the rows that were cut."""
+        self._watch.join(self._lockstep.share)
+        self._watch.report()
+
+
+class _Jobs:
+    """The loader's `batch_sampler`, which outlives a window so that the workers can too."""
+
+    window: Iterable[Job] = ()
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self.window)

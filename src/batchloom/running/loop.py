@@ -1,0 +1,97 @@
+"""The one loop, for `evaluate`, `predict`, the trainers and Lightning: batches to the ladder, and rows to a sink."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+from batchloom.distributed.lockstep import Lockstep
+from batchloom.results.results import Results
+from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.ladder import Ladder
+from batchloom.running.inputs.prepared import PreparedBatch
+from batchloom.running.inputs.schedule import Schedule
+from batchloom.running.output.sinks import Sink
+
+
+class Loop:
+    """Call its methods inside the guard of `lockstep`. `progress` hears how many rows this rank has finished."""
+
+    def __init__(self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep) -> None:
+        self.ladder, self.progress = Ladder(executor, executor.options.check), list[Callable[[int], None]]()
+        self._executor, self._sink, self._lockstep = executor, sink, lockstep
+
+    def run(self, schedule: Schedule, running: Callable[[], AbstractContextManager[None]]) -> Iterator[bool]:
+        """It pauses after each batch and each window, and says whether the rows in the sink are final."""
+        windows = schedule.windows()
+        window = next(windows, None)
+        while window is not None:
+            with running():
+                for batch in schedule.batches(window, self._sink.done):
+                    self._lockstep.tick()
+                    self.add(batch)
+                    if self.is_in_doubt:
+                        break
+                    yield self._lockstep.ranks.size == 1 and not self.ladder.may_fail
+                self.drain()
+            if self.end_window():
+                yield True
+                window = next(windows, None)
+            elif not self._sink.passes_rows_on:  # Otherwise only this window's rows can be taken back.
+                windows = schedule.windows()
+                window = next(windows, None)
+        self._executor.losses.join(self._lockstep.share)
+        schedule.finish()
+
+    def add(self, batch: PreparedBatch) -> None:
+        self.ladder.submit(batch)
+        self._deliver(wait=False)
+
+    def drain(self) -> None:
+        self._deliver(wait=True)
+        self.ladder.drop()
+
+    def _deliver(self, wait: bool) -> None:
+        """Hand the finished rows to the sink, unless a check has failed."""
+        while not self.is_in_doubt and (rows := next(self.ladder.finished(wait), None)) is not None:
+            self._lockstep.doubts = self.ladder.doubts_earlier_rows
+            if not self.is_in_doubt:
+                self._sink.add(rows.chunk)
+                self._lockstep.rows += len(rows.chunk.row_ids)
+                for hear in self.progress:
+                    hear(self._lockstep.rows)
+            del rows  # Its outputs must be freed before the next batch runs.
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self._lockstep.doubts or self._lockstep.any_doubts
+
+    def end_window(self) -> bool:
+        """Meet the other ranks. If any has found the rows wrong, all drop theirs and go down, and this is false."""
+        self._lockstep.doubts = self.ladder.doubts_earlier_rows
+        self._lockstep.settle()
+        if not self.is_in_doubt:
+            self._sink.end_window()
+            return True
+        self.ladder.doubts_earlier_rows = True
+        self._take_lowest_rung()
+        self._lockstep.rows -= self._sink.discard(self.ladder.rung.name)
+        self._lockstep.doubts = self._lockstep.any_doubts = self.ladder.doubts_earlier_rows = False
+        return False
+
+    def _take_lowest_rung(self) -> None:
+        for name, reason in self._lockstep.share((self.ladder.rung.name, self.ladder.reason)):
+            self.ladder.go_down(name, reason)
+
+    def finish(self, started: float) -> Results:
+        """After the last window: the results, with their metrics and stats."""
+        self._take_lowest_rung()
+        window, stride = self._executor.window, self._executor.options.stride
+        results, totals = self._sink.collect()
+        results.stats.update(totals.stats(window), batching=self.ladder.rung.name)
+        results.stats["seconds"] = time.perf_counter() - started
+        self._sink.finish(results)
+        self._lockstep.settle()
+        totals.report(window if stride is None else None)
+        return results

@@ -1,0 +1,70 @@
+"""The options of a run, whoever starts it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from batchloom.batching.batch import Batch
+from batchloom.core.errors import BatchError, require_positive
+from batchloom.loading.sizes import Lengths
+from batchloom.running.scoring.loss import LOSS_NAMES, LossFunction
+from batchloom.running.unbatch.axes import Declared, check_declared
+
+Step = Callable[[Any, Batch], Any]
+Choice = str | Callable[[Any, Batch], Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those of `evaluate`, checked.
+
+    Attributes:
+        keep: `None` is every output that belongs to rows.
+        wants_scores: Whether there are metric objects, which need `predictions` and `targets`.
+        takes_axes: Whether the caller can declare `axes`. If not, an axis that follows no input makes rows run alone.
+    """
+
+    keep: tuple[str, ...] | None = ()
+    step: Step | None = None
+    wants_loss: bool = True
+    loss: LossFunction | None = None
+    wants_scores: bool = False
+    predictions: Choice = None
+    targets: Choice = None
+    axes: Declared | None = None
+    takes_axes: bool = True
+    check: bool = True
+    context: int | None = None
+    stride: int | None = None
+    max_tokens: int | None = None
+    batch_size: int | None = None
+    lengths: Lengths = None
+    device: torch.device | str | int | None = None
+    dtype: torch.dtype | None = None
+    num_workers: int = 0
+    progress: bool | None = None
+    sharded: bool | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(max_tokens=self.max_tokens, batch_size=self.batch_size)
+        check_declared(self.axes or {})
+
+    @property
+    def names(self) -> list[str]:
+        """What is kept or scored."""
+        return [*(self.keep or ()), *(name for name in (self.predictions, self.targets) if isinstance(name, str))]
+
+
+def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:
+    names = (keep,) if isinstance(keep, str) else tuple(keep)
+    if not all(isinstance(name, str) for name in names):
+        raise BatchError(f"keep= takes a list of names, but got {keep!r}.")
+    return tuple(dict.fromkeys(names))
+
+
+def keeps_loss(keep: Iterable[str] | None) -> bool:
+    return any(name in LOSS_NAMES for name in keep or ())

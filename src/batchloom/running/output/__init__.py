@@ -1,0 +1,1 @@
+"""Where finished rows go, and taking up the rows of an earlier run."""

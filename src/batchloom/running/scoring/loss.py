@@ -1,0 +1,247 @@
+"""Each row's loss as a sum and a weight, so that the total does not depend on how rows were batched.
+
+`loss_terms` runs on the device. It gives the user's loss, or the model's own beside each known formula by position.
+`row_loss` then finds the formula that agrees with the model, and adds it up by row.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from batchloom.batching.batch import Batch
+from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.objectives.base import shifted
+from batchloom.batching.objectives.causal import CausalLM
+from batchloom.core.errors import BatchError
+from batchloom.core.layout import Layout
+from batchloom.core.ragged import Ragged
+from batchloom.core.tree import map_leaves
+
+LossFunction = Callable[[Any, Batch], tuple[Any, Any]]
+Terms = dict[str, Any]
+
+# Up to this many classes, logits are widened to float64. For a vocabulary that would double the largest tensor.
+_DOUBLE_UP_TO = 1024
+_IN_A_PACK = "A pack holds its rows end to end; each starts where position_ids is 0. Add up by row, or do not pack."
+_SLICE_ELEMENTS = 2**22
+_MOST_ROUNDING = 5e-4
+LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs")
+NEXT_TOKEN = CausalLM.loss_form
+OWN, GIVEN, SCORED = "own", "given", "scored"
+
+
+def loss_terms(
+    returned: Any,
+    outputs: Mapping[str, Any],
+    batch: Batch,
+    function: LossFunction | None,
+    objective: Any,
+    shifts: bool = False,
+) -> Terms:
+    """On the device, without waiting for it: the model's own loss, and each known loss that the shapes allow."""
+    if function is not None:
+        return {GIVEN: _call(function, returned, batch)}
+    own, logits, labels = outputs.get("loss"), outputs.get("logits"), batch.get(LABELS)
+    terms: Terms = {} if own is None else {OWN: torch.as_tensor(own)}
+    if not torch.is_tensor(labels) or not labels.ndim:
+        return terms
+    if len(labels) != batch.num_rows and batch.packing is None:  # They are joined, as those of a graph's nodes are.
+        return terms | ({SCORED: (labels != IGNORE)[None]} if terms and batch.num_rows == 1 else {})
+    declared = objective.targets(batch) if hasattr(objective, "targets") else None
+    real = _real_labels(batch) if declared is None else declared != IGNORE
+    if own is not None:
+        terms[SCORED] = real
+        if shifts and declared is None and real.ndim == 2 and not terms[OWN].ndim:  # A row's first label is no target.
+            terms[SCORED] = real & (torch.arange(real.shape[1], device=real.device) > 0)
+    if torch.is_tensor(logits) and logits.is_floating_point():
+        logits = logits.unsqueeze(0) if logits.ndim == 0 else logits
+        labels, real = labels.to(logits.device), real.to(logits.device)
+        if declared is None:
+            terms.update(_known_losses(logits, labels, real, checked=own is not None))
+        elif logits.shape[:-1] == declared.shape:
+            losses = -log_probabilities(logits, declared.to(logits.device), log_normaliser(logits))
+            terms[getattr(objective, "loss_form", "cross-entropy")] = losses, real
+    return terms
+
+
+def _call(function: LossFunction, returned: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    pair = function(returned, batch)
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise BatchError(f"loss= must return each row's (sum, weight), but it returned a {type(pair).__name__}.")
+    sums, weights = (part if torch.is_tensor(part) else torch.tensor(part, dtype=torch.float64) for part in pair)
+    if sums.shape != (batch.num_rows,) or weights.shape not in (sums.shape, ()):
+        raise BatchError(
+            f"loss= must return a sum and a weight for each of the {batch.num_rows} rows, but they have the shapes "
+            f"{tuple(sums.shape)} and {tuple(weights.shape)}. "
+            + (_IN_A_PACK if batch.packing else "Reduce over every axis but the first.")
+        )
+    return sums, weights.expand(sums.shape)
+
+
+def _real_labels(batch: Batch) -> torch.Tensor:
+    labels, placement = batch.placements()[(LABELS,)]
+    if not labels.is_floating_point() and placement.pad == IGNORE:
+        return labels != IGNORE
+    real = placement.mask()
+    if placement.present is not None:
+        real[~placement.present] = False
+    mask = torch.from_numpy(real).to(labels.device)
+    return mask & (labels != IGNORE) if marks_ignored(batch) else mask
+
+
+def marks_ignored(batch: Batch) -> bool:
+    """Whether -100 in the labels means "no label". As a row's regression target, it is a number like any other."""
+    labels, ids = batch[LABELS], batch.get(IDS)
+    return not labels.is_floating_point() or (torch.is_tensor(ids) and labels.shape[: ids.ndim] == ids.shape)
+
+
+def _known_losses(
+    logits: torch.Tensor, labels: torch.Tensor, real: torch.Tensor, checked: bool
+) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+    """Each position's loss and whether it counts. With no loss to check against, only cross-entropy is assumed."""
+    found = {}
+    is_index = not labels.is_floating_point() and labels.dtype != torch.bool
+    if is_index and labels.ndim > 2 and (len(logits), *logits.shape[2:]) == labels.shape:
+        logits = logits.movedim(1, -1)  # Over an image, torch has the classes first.
+    if is_index and labels.shape == (*logits.shape[:-1], 1) and logits.shape[-1] > 1:
+        labels, real = labels[..., 0], real[..., 0]
+    if is_index and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1:
+        targets = {"cross-entropy": torch.where(real, labels.long(), IGNORE)}
+        if labels.ndim == 2 and checked:
+            targets[NEXT_TOKEN] = shifted(targets["cross-entropy"], 1)
+        normaliser = log_normaliser(logits)
+        for form, wanted in targets.items():
+            found[form] = -log_probabilities(logits, wanted, normaliser), wanted != IGNORE
+    elif checked and logits.numel() == labels.numel() and logits.squeeze().shape == labels.squeeze().shape:
+        scores = _widen(logits).reshape(labels.shape)
+        values = labels.to(scores.dtype)
+        found["squared error"] = (scores - values) ** 2, real
+        found["binary cross-entropy"] = (
+            functional.binary_cross_entropy_with_logits(scores, values, reduction="none"),
+            real,
+        )
+        if labels.ndim > 1 and labels.shape[-1] > 1:
+            found["soft cross-entropy"] = -values * scores.log_softmax(-1) * labels.shape[-1], real
+    return found
+
+
+def _widen(logits: torch.Tensor) -> torch.Tensor:
+    is_small = logits.shape[-1] <= _DOUBLE_UP_TO and logits.device.type != "mps"
+    return logits.double() if is_small or logits.dtype == torch.float64 else logits.float()
+
+
+def log_normaliser(logits: torch.Tensor) -> torch.Tensor:
+    """`logsumexp` of the last axis, a slice at a time, so that no second tensor of the logits' size is made."""
+    slices = torch.split(logits.reshape(-1, logits.shape[-1]), max(_SLICE_ELEMENTS // logits.shape[-1], 1))
+    return torch.cat([_widen(part).logsumexp(-1) for part in slices]).view(logits.shape[:-1])
+
+
+def log_probabilities(logits: torch.Tensor, targets: torch.Tensor, normaliser: torch.Tensor) -> torch.Tensor:
+    """Of each target. One that is no class gives NaN, which is then reported, where indexing would crash a GPU."""
+    safe = targets.clamp(0, logits.shape[-1] - 1)
+    picked = logits.gather(-1, safe.unsqueeze(-1)).squeeze(-1).to(normaliser.dtype)
+    return torch.where(safe == targets, picked - normaliser, math.nan)
+
+
+def copies_input(batch: Batch) -> bool:
+    """Whether the labels are the input ids, as for a causal model, whose loss shifts them."""
+    labels, ids = batch.get(LABELS), batch.get(IDS)
+    if not (torch.is_tensor(labels) and torch.is_tensor(ids) and labels.ndim == 2 and labels.shape == ids.shape):
+        return False
+    scored = labels != IGNORE
+    return bool(scored.sum() > 3 and (labels == ids)[scored].all())
+
+
+class RowLoss(NamedTuple):
+    """float64, one entry a row. `form` names the formula, or is `None` where that is not known."""
+
+    sums: torch.Tensor
+    weights: torch.Tensor
+    form: str | None
+    by_position: tuple[torch.Tensor, torch.Tensor] | None = None  # Each position's loss, and whether it counts.
+
+
+def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
+    """On the CPU: the rows' losses, or `None` if it takes a batch of one row to know them."""
+    if GIVEN in terms:
+        sums, weights = terms[GIVEN]
+        return RowLoss(sums.double(), weights.double(), GIVEN)
+    if batch.packing is not None:
+        terms = map_leaves(lambda _, leaf: _unpacked(leaf, batch), terms)
+    own = terms.get(OWN)
+    known = [_by_row(term[0], term[1], form) for form, term in terms.items() if form not in (OWN, SCORED)]
+    if own is None:
+        return known[0]
+    if own.numel() == 1 and (own.ndim == 0 or batch.num_rows > 1 or known):
+        closest = min(known, key=lambda loss: _gap(loss, float(own)), default=None)
+        precision = torch.finfo(own.dtype).eps if own.is_floating_point() else 0
+        if closest is not None and _gap(closest, float(own)) <= max(4 * precision, _tolerance(closest, float(own))):
+            return closest
+    scored = terms.get(SCORED, torch.ones(batch.num_rows, dtype=torch.bool))
+    if own.ndim > 1 and own.shape == scored.shape:
+        return _by_row(own, scored, OWN)
+    if own.shape == (batch.num_rows,):
+        means, form = own.double(), OWN
+    elif batch.num_rows == 1:
+        means, form = own.double().mean().reshape(1), None
+    else:
+        return None
+    weights = scored.reshape(batch.num_rows, -1).sum(1).double()
+    return RowLoss(torch.where(weights > 0, means * weights, 0), weights, form)
+
+
+def _unpacked(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
+    tokens = batch.known_placements[IDS,]
+    return tokens.extract(tensor).pad() if tokens.fits(tensor) else tensor
+
+
+def _by_row(losses: torch.Tensor, counts: torch.Tensor, form: str) -> RowLoss:
+    rows = len(losses)
+    sums = torch.where(counts, losses.double(), 0).reshape(rows, losses.numel() // rows).sum(1)
+    return RowLoss(sums, counts.reshape(rows, counts.numel() // rows).sum(1).double(), form, (losses, counts))
+
+
+def _tolerance(loss: RowLoss, own: float) -> float:
+    """Few classes are summed in float64. A vocabulary is not, and its rounding does not shrink with the loss."""
+    over_vocabulary = loss.by_position is not None and loss.by_position[0].dtype == torch.float32
+    return max(1e-5, _MOST_ROUNDING / max(abs(own), 0.1) if over_vocabulary and math.isfinite(own) else 0)
+
+
+def _gap(loss: RowLoss, own: float) -> float:
+    """How far the batch's mean is from the model's own. With nothing to score, models give NaN or 0."""
+    if not loss.weights.any():
+        return 0.0 if math.isnan(own) or own == 0 else math.inf
+    mean = float(loss.sums.sum() / loss.weights.sum())
+    if mean == own or (math.isnan(mean) and math.isnan(own)):
+        return 0.0
+    gap = abs(mean - own) / max(abs(own), 0.1)
+    return math.inf if math.isnan(gap) else gap
+
+
+def token_losses(loss: RowLoss) -> Ragged:
+    """For the check: each row's losses by position where they are known, since errors can cancel in their sum."""
+    if loss.by_position is None:
+        return Ragged(loss.sums, Layout.uniform(len(loss.sums), ()))
+    losses, counts = (part.reshape(len(loss.sums), -1) for part in loss.by_position)
+    # A cross-entropy near zero is the difference of larger numbers and carries their rounding, so 1 is the least scale.
+    scale = torch.full((len(losses), 1), float("entropy" in str(loss.form)), dtype=losses.dtype)
+    counts = functional.pad(counts, (0, 1), value=True)
+    return Ragged(torch.cat([losses, scale], 1)[counts], Layout(counts.sum(1, keepdim=True).numpy()))
+
+
+def loss_column(name: str, loss: RowLoss) -> Ragged | None:
+    """One of `LOSS_NAMES` for each row, if this loss has it."""
+    rows = Layout.uniform(len(loss.sums), ())
+    if name in ("loss", "loss_weight"):
+        return Ragged(loss.sums / loss.weights if name == "loss" else loss.weights, rows)
+    if loss.by_position is None or loss.form not in ("cross-entropy", NEXT_TOKEN):
+        return None
+    if name == "log_prob":
+        return Ragged(0 - loss.sums, rows)
+    losses, counts = loss.by_position
+    return Ragged(-losses[counts].float(), Layout(loss.weights.long().numpy()[:, None]))

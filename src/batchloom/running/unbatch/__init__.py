@@ -1,0 +1,1 @@
+"""From a batch's outputs back to its rows."""

@@ -1,0 +1,165 @@
+"""A batch's outputs to one value a row, by the rules that were declared or that a probe found."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from batchloom.core.errors import BatchError
+from batchloom.core.tree import Children, Path, name_of, split_containers, walk
+from batchloom.results.chunk import Cells, as_cells
+from batchloom.running.unbatch.axes import (
+    BatchAxes,
+    Declared,
+    InputAxis,
+    PackedRule,
+    TensorRule,
+    declared_for,
+    declared_rule,
+)
+from batchloom.running.unbatch.infer_axes import Observation, OutputKind, Rule, find_rule, is_row_list, needs_lengths
+
+Outputs = dict[Path, Any]
+
+
+@dataclass
+class Rules:
+    """What one probe found. It holds for every batch whose padded axes are among those that it varied."""
+
+    by_path: dict[Path, Rule]
+    groups: set[tuple[InputAxis, ...]]
+    widths: dict[InputAxis, int]
+    sizes: dict[Path, Sequence[int]]
+
+    def per_batch(self) -> list[Path]:
+        return [path for path, rule in self.by_path.items() if rule is OutputKind.PER_BATCH]
+
+    def strayed(self, path: Path, view: torch.Tensor, inputs: BatchAxes) -> int | None:
+        """An axis that the probe saw as fixed, and that has changed size for no reason that the batch shows."""
+        rule = self.by_path[path]
+        assert isinstance(rule, TensorRule)
+        if not inputs.padded_groups and (inputs.num_rows == 1 or inputs.widths != self.widths):
+            return None
+        padded = {axis for group in inputs.padded_groups for axis in group}
+        unpadded = {width for axis, width in inputs.widths.items() if axis not in padded}
+        sizes = zip(rule.axes, view.shape[1:], self.sizes[path], strict=True)
+        moved = (axis is None and size != before and size not in unpadded for axis, size, before in sizes)
+        return next((place for place, strays in enumerate(moved) if strays), None)
+
+
+class Unbatcher:
+    def __init__(self, declared: Declared) -> None:
+        self.declared = declared
+        self._known: list[Rules] = []
+
+    def all_declared(self, outputs: Outputs) -> Rules | None:
+        """Rules that need no probe, if `axes=` covers every output."""
+        rules = Rules({}, set(), {}, {})
+        leaves = self._leaves(outputs, rules.by_path)
+        return (
+            rules if all(declared_for(self.declared, path) or leaf is None for path, leaf in leaves.items()) else None
+        )
+
+    def known(self, outputs: Outputs, inputs: BatchAxes) -> Rules | None:
+        """The rules of an earlier probe that cover this batch."""
+        covering = (rules for rules in self._known if rules.groups.issuperset(inputs.padded_groups))
+        return next((rules for rules in covering if self._fit(rules, outputs, inputs)), None)
+
+    def learn(self, runs: Sequence[tuple[Outputs, BatchAxes]]) -> Rules:
+        """The rules that explain a batch (the first run) and its probes."""
+        outputs, inputs = runs[0]
+        by_path: dict[Path, Rule] = {}
+
+        def split(path: Path, observations: list[Observation]) -> Children:
+            children = [dict(split_containers(path, value) or ()) for value, _ in observations]
+            if is_row_list(observations) or not children[0] or any(c.keys() != children[0].keys() for c in children):
+                return None
+            return [
+                (key, [Observation(c[key], s.inputs) for c, s in zip(children, observations, strict=True)])
+                for key in children[0]
+            ]
+
+        for root in outputs:
+            for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
+                if declared_for(self.declared, path) is None:
+                    by_path[path] = find_rule(path, observations)
+        rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {})
+        for path, leaf in self._leaves(outputs, by_path).items():
+            if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
+                rules.sizes[path] = view.shape[1:]
+                self._refuse_strays(path, rule, leaf, inputs)
+        self._known.insert(0, rules)
+        del self._known[16:]
+        return rules
+
+    def _refuse_strays(self, path: Path, rule: TensorRule, leaf: Any, inputs: BatchAxes) -> None:
+        """An axis that is fixed within each probe but differs between them depends on the data."""
+        for earlier in self._known:
+            if earlier.by_path.get(path) == rule and (view := rule.view(leaf, inputs)) is not None:
+                place = earlier.strayed(path, view, inputs)
+                if place is not None and earlier.groups.issuperset(inputs.padded_groups):
+                    raise needs_lengths(path, rule, place)
+
+    def _leaves(self, outputs: Outputs, stops: Collection[Path]) -> Outputs:
+        def split(path: Path, node: Any) -> Children:
+            is_declared_list = isinstance(node, (list, tuple)) and self._declares_list(path, node)
+            return None if path in stops or is_declared_list else split_containers(path, node)
+
+        return {path: leaf for root, tree in outputs.items() for path, leaf in walk(tree, split, root)}
+
+    def _declares_list(self, path: Path, node: Sequence[Any]) -> bool:
+        """`("row",)` on a list means that the list is the rows; on a tuple of tensors it describes each of them."""
+        entries = declared_for(self.declared, path)
+        is_tensors = isinstance(node, tuple) and all(map(torch.is_tensor, node))
+        return entries is not None and tuple(entries) == ("row",) and not is_tensors
+
+    def _fit(self, rules: Rules, outputs: Outputs, inputs: BatchAxes) -> bool:
+        for path, leaf in self._leaves(outputs, rules.by_path).items():
+            rule = rules.by_path.get(path)
+            if isinstance(rule, TensorRule):
+                view = rule.view(leaf, inputs)
+                fits = view is not None and rules.strayed(path, view, inputs) is None
+            elif isinstance(rule, PackedRule):
+                fits = rule.view(leaf, inputs) is not None
+            elif rule is OutputKind.ROW_LIST:
+                fits = is_row_list([Observation(leaf, inputs)])
+            elif rule is OutputKind.SHARED:
+                fits = not torch.is_tensor(leaf) and split_containers(path, leaf) is None
+            else:
+                fits = rule is not None or declared_for(self.declared, path) is not None
+            if not fits:
+                return False
+        return True
+
+    def cut(self, rules: Rules, outputs: Outputs, inputs: BatchAxes) -> dict[Path, Cells]:
+        """One column for each output. Per-batch outputs are among them only if the batch is one row."""
+        columns: dict[Path, Cells] = {}
+        for path, leaf in self._leaves(outputs, rules.by_path).items():
+            rule, entries = rules.by_path.get(path, OutputKind.SHARED), declared_for(self.declared, path)
+            if entries is not None and leaf is not None:
+                rule = OutputKind.ROW_LIST if isinstance(leaf, (list, tuple)) else declared_rule(path, entries, inputs)
+                if isinstance(rule, TensorRule):
+                    rule = PackedRule.declared(rule, inputs) or rule
+            if not isinstance(rule, OutputKind) and (view := rule.view(leaf, inputs)) is not None:
+                columns[path] = rule.cut(path, view, inputs)
+            elif rule is OutputKind.ROW_LIST and len(leaf) == inputs.num_rows:
+                columns[path] = as_cells(leaf)
+            elif rule is OutputKind.SHARED:
+                columns[path] = [leaf] * inputs.num_rows
+            elif rule is not OutputKind.PER_BATCH:
+                raise _not_as_declared(path, entries, leaf, inputs)
+            elif inputs.num_rows == 1:
+                columns[path] = as_cells([leaf])
+        return columns
+
+
+def _not_as_declared(path: Path, entries: Any, leaf: Any, inputs: BatchAxes) -> BatchError:
+    found = f"shape {tuple(leaf.shape)}" if torch.is_tensor(leaf) else f"a {type(leaf).__name__}"
+    shapes = {name_of(field): (inputs.num_rows, *placement.widths) for field, placement in inputs.placements.items()}
+    return BatchError(
+        f"axes= declares {entries}, but the output is {found} for inputs of shapes {shapes}. Fix the declaration.",
+        field=name_of(path),
+    )
