@@ -18,6 +18,8 @@ _CONFIGS = {
     "roberta": {**_BERT, "max_position_embeddings": POSITIONS + 1},
     "llama": {**_BERT, "max_position_embeddings": POSITIONS, "num_key_value_heads": 1},
     "mixtral": {**_BERT, "num_key_value_heads": 1, "num_local_experts": 3},
+    **{family: {**_BERT, "max_position_embeddings": POSITIONS} for family in ("fnet", "nystromformer", "yoso")},
+    "convbert": {**_BERT, "embedding_size": 16},
     "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": POSITIONS},
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": POSITIONS},
     "xlnet": {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24},
@@ -42,7 +44,7 @@ def tiny(family, head="", attention="sdpa", **options):
     torch.manual_seed(0)
     shared = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
     config = tf.AutoConfig.for_model(family, **{**shared, **_CONFIGS[family], **options})
-    attention = "eager" if family in ("t5", "xlnet") else attention
+    attention = "eager" if family in ("t5", "xlnet", "fnet", "convbert", "nystromformer", "yoso") else attention
     return getattr(tf, f"AutoModel{head}").from_config(config, attn_implementation=attention).eval()
 
 
@@ -107,6 +109,21 @@ class Pooler(nn.Module):
         states = self.embed(input_ids)
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
         return {"logits": self.head(pooled), "states": states, "pooled": pooled}
+
+
+def wide_rows_last(number):
+    """Short rows, and ten long ones at the end. Every eighth starts with the id 1."""
+    rows = token_rows([*random_lengths(number - 10, 12), *range(35, 45)], labels=lambda *_: 0.0)
+    for row in rows[4::8]:
+        row["input_ids"] = [1] * 11
+    return rows
+
+
+def leaking_late(_, batch):
+    """A step whose leak shows in every wide batch, but in narrow ones only for a row that a check would not pick."""
+    ids, lengths = batch["input_ids"], batch["attention_mask"].sum(1)
+    leaks = (ids[:, 0] == 1) | (ids.shape[1] > 32)
+    return {"logits": torch.where(leaks, ids.shape[1], lengths)[:, None].float()}
 
 
 def random_nested_rows(seed):

@@ -23,14 +23,14 @@ def refused(rank, call, trees):
     return str(refusal(call, trees[rank]))
 
 
-def test_d4_each_row_keeps_its_own_shape():
+def test_each_row_keeps_its_own_shape():
     for found in on_ranks(2, gather, [torch.ones(2, 3), torch.zeros(3, 2)]):
         assert plain(found) == [[1] * 3] * 2 + [[0] * 2] * 3
 
 
 @pytest.mark.parametrize("nothing", [None, {}, [], {"x": torch.zeros(0), "m": {"ids": []}}, {"x": None}], ids=str)
 @pytest.mark.parametrize("empty_rank", [0, 1])
-def test_d4_strings_and_a_rank_without_rows(nothing, empty_rank):
+def test_strings_and_a_rank_without_rows(nothing, empty_rank):
     trees = [{"x": torch.tensor([[1, 2]]), "m": {"ids": ["a"]}}, {"m": {"ids": ("b", None)}, "x": np.array([[3], [4]])}]
     trees.insert(empty_rank, nothing)
     for found in on_ranks(3, gather, trees):
@@ -89,7 +89,7 @@ def test_without_a_process_group_both_give_this_processs_own():
     assert plain(bl.gather(tree)) == plain(bl.pad_across_processes(tree)) == plain(tree)
 
 
-def test_d5_padding_keeps_bool():
+def test_padding_keeps_bool():
     first, second = on_ranks(2, pad, [torch.tensor([[True]]), torch.tensor([[False, True]])], {})
     assert (first.dtype, first.tolist(), second.tolist()) == (torch.bool, [[True, False]], [[False, True]])
 
@@ -117,7 +117,7 @@ def test_padding_reaches_every_axis_but_the_first():
         ({"x": torch.ones(1)}, "1 axes"),
     ],
 )
-def test_d6_ranks_that_disagree_all_get_the_same_error(call, other, cause):
+def test_ranks_that_disagree_all_get_the_same_error(call, other, cause):
     first, second = on_ranks(2, refused, call, [{"x": torch.ones(1, 1)}, other])
     assert first == second
     assert cause in first

@@ -16,14 +16,27 @@ from batchloom.distributed.ranks import Ranks
 from batchloom.running.inputs import sharing
 from tests.distributed.ranks import on_ranks, refusal
 from tests.results import job
-from tests.support import VOCAB, Pooler, a_class, a_target, alone, assert_close, plain, random_lengths, tiny, token_rows
+from tests.support import (
+    VOCAB,
+    Pooler,
+    a_class,
+    a_target,
+    alone,
+    assert_close,
+    leaking_late,
+    plain,
+    random_lengths,
+    tiny,
+    token_rows,
+    wide_rows_last,
+)
 
 
 def echo(_, batch):
     return {"logits": torch.nn.functional.one_hot(batch["guess"], 2).float()}
 
 
-def d1(_, number, form):
+def counted_once(_, number, form):
     rows = [{"guess": int(n == 0), "label": 1, "n": n} for n in range(number)]
     metrics = {"accuracy": torchmetrics.Accuracy("multiclass", num_classes=2)}
     results = bl.evaluate(None, form(rows), step=echo, keep=["n"], metrics=metrics, batch_size=2)
@@ -33,9 +46,9 @@ def d1(_, number, form):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("form", [list, iter])
-def test_d1_every_row_counts_once_and_comes_in_order(size, form):
+def test_every_row_counts_once_and_comes_in_order(size, form):
     for number in range(10):
-        found = on_ranks(size, d1, number, form)
+        found = on_ranks(size, counted_once, number, form)
         assert [each[:2] for each in found] == [
             (pytest.approx(1 / number) if number else None, list(range(number)))
         ] * size
@@ -53,7 +66,7 @@ def test_each_rank_predicts_in_input_order_though_its_batches_go_by_length():
     assert (first, second, sorted(first + second)) == (sorted(first), sorted(second), list(range(30)))
 
 
-def d2(rank, sharded):
+def uneven_streams(rank, sharded):
     rows = iter([{"x": x} for x in [[10, 12, 13], [11], []][rank]])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -62,11 +75,11 @@ def d2(rank, sharded):
 
 
 @pytest.mark.parametrize("sharded", [None, True])
-def test_d2_uneven_streams_end(sharded):
-    assert on_ranks(3, d2, sharded) == [([10, 11, 12, 13], sharded is None)] * 3
+def test_uneven_streams_end(sharded):
+    assert on_ranks(3, uneven_streams, sharded) == [([10, 11, 12, 13], sharded is None)] * 3
 
 
-def d3(rank, place, lazily):
+def failing_on_one_rank(rank, place, lazily):
     def fail(at):
         if (rank, at) == (1, place):
             raise OSError("the cable is cut")
@@ -93,8 +106,8 @@ def d3(rank, place, lazily):
 @pytest.mark.parametrize(
     ("place", "lazily"), [("step", False), ("data", False), ("metric", False), ("step", True), ("data", True)]
 )
-def test_d3_one_ranks_failure_is_every_ranks_and_the_group_goes_on(place, lazily):
-    for message, seconds, afterwards in on_ranks(3, d3, place, lazily):
+def test_one_ranks_failure_is_every_ranks_and_the_group_goes_on(place, lazily):
+    for message, seconds, afterwards in on_ranks(3, failing_on_one_rank, place, lazily):
         assert "on rank 1" in message
         assert "OSError: the cable is cut" in message
         assert (seconds < 20, afterwards) == (True, [0, 1, 2])
@@ -340,3 +353,35 @@ def failing_in_the_check_of_packing(rank):
 
 def test_a_rank_that_fails_in_the_check_of_packing_does_not_leave_the_others_gathering_weights():
     assert all("on rank 1" in message for message in on_ranks(2, failing_in_the_check_of_packing))
+
+
+def failing_late(rank, size, form, out):
+    rows = wide_rows_last(300)
+    data = {"list": rows, "stream": iter(rows), "parts": iter(rows[rank::size])}[form]
+    metrics = {"mean": torchmetrics.MeanAbsoluteError()}
+    options = {"step": leaking_late, "keep": "logits", "batch_size": 20, "sharded": form == "parts"}
+    with (
+        mock.patch.multiple(sharing, _WINDOW_ROWS_A_RANK=40, STREAM_WINDOW_ROWS=40),
+        pytest.warns(bl.BatchWarning, match="batching changes") as caught,
+    ):
+        results = bl.evaluate(None, data, metrics=metrics, out=out, **options)
+    return results.padded("logits")[:, 0].tolist(), results.metrics["mean"], results.stats["batching"], len(caught)
+
+
+@pytest.mark.parametrize("form", ["list", "stream", "parts"])
+@pytest.mark.parametrize(("size", "stores"), [(2, False), (3, True)])
+def test_one_ranks_late_failure_makes_every_rank_redo_its_rows(size, stores, form, tmp_path):
+    lengths = [len(row["input_ids"]) for row in wide_rows_last(300)]
+    expected = (lengths, pytest.approx(sum(lengths) / 300), "equal shapes", 1)
+    assert on_ranks(size, failing_late, size, form, tmp_path if stores else None) == [expected] * size
+
+
+def predicting_with_a_leak(_):
+    with pytest.warns(bl.BatchWarning, match="batching changes"):
+        rows = bl.predict(None, wide_rows_last(100), step=leaking_late, batch_size=20)
+        return [(row["row_id"], row["logits"].item()) for row in rows]
+
+
+def test_no_rank_predicts_a_row_from_a_rung_that_another_finds_wrong():
+    first, second = on_ranks(2, predicting_with_a_leak)
+    assert sorted(first + second) == list(enumerate(len(row["input_ids"]) for row in wide_rows_last(100)))

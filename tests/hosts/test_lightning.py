@@ -14,7 +14,19 @@ import batchloom as bl
 from batchloom.lightning import DataModule, Evaluation
 from tests.distributed.ranks import on_ranks
 from tests.hosts.trainers import loss_alone, weights, without_dropout
-from tests.support import a_class, alone, assert_close, random_lengths, tags, tiny, token_rows, word_tokenizer
+from tests.other_collators import each_alone, graphs
+from tests.support import (
+    a_class,
+    alone,
+    assert_close,
+    leaking_late,
+    random_lengths,
+    tags,
+    tiny,
+    token_rows,
+    wide_rows_last,
+    word_tokenizer,
+)
 
 TOKENIZER = word_tokenizer()
 ROWS = token_rows(random_lengths(23), label=a_class)
@@ -266,3 +278,66 @@ def test_a_decoders_classifier_gets_its_own_pad_id():
     module, data = Module(family="gpt2"), DataModule(val=ROWS, collator=bl.Collator(pad_id=3), batch_size=4)
     (logged,) = trainer(Evaluation()).validate(module, data, verbose=False)
     assert logged["val_loss"] == pytest.approx(loss_alone(module.model, ROWS), rel=1e-6)
+
+
+@pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification"])
+def test_a_lone_last_row_loses_its_left_padding_too(head):
+    module, evaluation = Module(head), Evaluation(keep="logits")
+    rows = (ROWS if head == "ForSequenceClassification" else TAGGED)[:5]
+    data = DataModule(val=rows, collator=bl.Collator(padding_side="left", multiple_of=8), batch_size=2)
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        trainer(evaluation).validate(module, data, verbose=False)
+    assert_close(evaluation.results.column("logits"), [alone(module.model.eval(), row).logits[0] for row in rows])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_packs_are_refused_if_any_model_in_the_module_would_see_across_them(nested):
+    module, other = Module("ForCausalLM", "llama"), tiny("bert", "ForMaskedLM")
+    module.other = torch.nn.ModuleDict({"bert": other}) if nested else other
+    data = DataModule(token_rows([4, 6, 5]), collator=bl.Collator(pack=True), max_tokens=20)
+    with pytest.raises(bl.BatchError, match="pack=True cannot be used"):
+        trainer(max_epochs=1, limit_val_batches=0).fit(module, data)
+
+
+class LeakingLate(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.unused = torch.nn.Linear(1, 1)
+
+    def predict_step(self, batch):
+        return leaking_late(None, batch)
+
+
+def _predict_with_a_late_leak(rank, devices, out):
+    os.environ.update({"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"} if devices > 1 else {})
+    evaluation, ddp = Evaluation(out=out), {"strategy": "ddp", "plugins": [LightningEnvironment()]}
+    with pytest.warns(bl.BatchWarning, match="batching changes"):
+        made = trainer(evaluation, devices=devices, **(ddp if devices > 1 else {}))
+        made.predict(LeakingLate(), DataModule(predict=wide_rows_last(200), batch_size=20))
+    return evaluation.results.padded("logits")[:, 0].tolist()
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_late_failure_redoes_the_earlier_batches(devices, stores, tmp_path):
+    out = tmp_path if stores else None
+    found = on_ranks(2, _predict_with_a_late_leak, 2, out) if devices > 1 else [_predict_with_a_late_leak(0, 1, out)]
+    assert found == [[len(row["input_ids"]) for row in wide_rows_last(200)]] * devices
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_another_collator_is_called_again_and_its_batch_passes_the_modules_hooks(workers):
+    class Graphs(lightning.LightningModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            batch["x"] = batch["x"] * 2
+            return batch
+
+        def validation_step(self, batch):
+            return model(**batch)
+
+    (model, rows, collator), evaluation = graphs(), Evaluation(keep=["logits", "nodes"])
+    data = DataModule(val=rows, collator=collator, batch_size=3, num_workers=workers)
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        trainer(evaluation).validate(Graphs(), data, verbose=False)
+    expected = each_alone(model, [{**row, "x": row["x"] * 2} for row in rows], collator)
+    assert_close(evaluation.results.column("nodes"), [outputs["nodes"] for outputs in expected])

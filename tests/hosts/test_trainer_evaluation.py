@@ -374,3 +374,17 @@ def test_a_decoders_inputs_made_from_labels_padded_on_the_left():
     collator = tf.DataCollatorForSeq2Seq(word_tokenizer(padding_side="left"), model)
     found = Trainer(model, arguments(), collator).evaluate(rows)["eval_loss"]
     assert found == pytest.approx(loss_alone(model, rows), rel=1e-6)
+
+
+@pytest.mark.parametrize("by_batch", [False, True])
+def test_a_model_that_sees_its_padding_gives_the_metrics_each_rows_own_logits(by_batch):
+    def compute_metrics(prediction, compute_result=True):
+        seen.append(torch.as_tensor(prediction.predictions))
+        return {}
+
+    model, rows, seen = tiny("fnet", "ForSequenceClassification", num_labels=3), token_rows(LENGTHS, label=a_class), []
+    options = arguments(batch_eval_metrics=by_batch, per_device_eval_batch_size=4)
+    with pytest.warns(bl.BatchWarning, match="batching changes"):
+        found = Trainer(model, options, bl.Collator(), compute_metrics=compute_metrics).evaluate(rows)
+    assert_close(torch.cat(seen), torch.cat([alone(model, row).logits for row in rows]))
+    assert found["eval_loss"] == pytest.approx(loss_alone(model, rows), rel=1e-5)

@@ -14,7 +14,7 @@ MUTATIONS = {
         "running/runner.py",
         "np.array(batch.row_ids, np.int64)",
         "np.array(sorted(batch.row_ids), np.int64)",
-        "running/test_outputs.py::test_e4_results_are_in_input_order",
+        "running/test_outputs.py::test_results_are_in_input_order",
     ),
     "order: a rank predicts in the order of its batches": (
         "running/predict.py",
@@ -26,7 +26,7 @@ MUTATIONS = {
         "running/row_loss.py",
         "counts.numel() // rows).sum(1).double()",
         "counts.numel() // rows).any(1).double()",
-        "running/test_loss_and_metrics.py::test_e3_tokens_weigh_equally_and_an_ignored_row_weighs_nothing",
+        "running/test_loss_and_metrics.py::test_tokens_weigh_equally_and_an_ignored_row_weighs_nothing",
     ),
     "weights: a sliding window scores its overlap again": (
         "running/windows.py",
@@ -44,7 +44,7 @@ MUTATIONS = {
         "running/axes.py",
         "layout.shapes[:, place] = frame.lengths(axis)",
         "pass",
-        "running/test_outputs.py::test_e1_e2_hidden_states_and_attentions_have_each_rows_own_length",
+        "running/test_outputs.py::test_hidden_states_and_attentions_have_each_rows_own_length",
     ),
     "trimming: a generated row loses its end token": (
         "running/generate.py",
@@ -98,7 +98,7 @@ MUTATIONS = {
         "running/metrics.py",
         "everyones[:rank] + everyones[rank + 1 :]",
         "everyones",
-        "distributed/test_evaluate.py::test_d1_every_row_counts_once_and_comes_in_order",
+        "distributed/test_evaluate.py::test_every_row_counts_once_and_comes_in_order",
     ),
     "ranks: parts are numbered wrongly in later windows": (
         "running/sharing.py",

@@ -109,7 +109,7 @@ DTYPES += " float32 float64 complex64 complex128 float8_e4m3fn"
 
 
 @pytest.mark.parametrize("dtype", [getattr(torch, name) for name in DTYPES.split()], ids=str)
-def test_e7_every_dtype_comes_back_bit_for_bit(evaluate, dtype):
+def test_every_dtype_comes_back_bit_for_bit(evaluate, dtype):
     def value(n):
         return (
             torch.tensor([1.5, 131072.0, 0.0] * n)

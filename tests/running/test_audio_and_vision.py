@@ -28,9 +28,8 @@ def test_wav2vec2_with_a_lengths_function(norm):
             model, rows, collator, keep=["logits"], axes={"logits": ("row", wav2vec2_frames(config), None)}
         )
     expected = [model(row["input_values"][None]).logits[0] for row in rows]
-    assert [logits.shape for logits in results.column("logits")] == [logits.shape for logits in expected]
-    if norm == "layer":
-        assert_close(results.column("logits"), expected)
+    assert results.stats["batching"] == ("padded" if norm == "layer" else "equal shapes")
+    assert_close(results.column("logits"), expected)
 
 
 @pytest.mark.parametrize("size", [{}, {"batch_size": 2}, {"max_tokens": 90}], ids=str)

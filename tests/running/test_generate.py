@@ -39,7 +39,7 @@ def test_each_row_generates_what_it_would_alone(family, options):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bart"])
-def test_e6_decode_sees_each_rows_own_tokens_only(family):
+def test_decode_sees_each_rows_own_tokens_only(family):
     class Decoder:
         def decode(self, ids, skip_special_tokens):
             return " ".join(map(str, ids))

@@ -248,3 +248,10 @@ def test_a_field_that_the_collator_made_is_not_reported_as_left_out():
     model, rows, _ = setting("t5")
     results = bl.evaluate(Wrapper(), rows, bl.Collator(objective=bl.Seq2Seq(0)), keep=["token_log_probs"])
     assert_scores(results, [log_probs(*reference("t5", model, row)[1:]) for row in rows])
+
+
+@pytest.mark.parametrize("keep", [[], ["logits"]], ids=["sliced head", "whole head"])
+def test_a_model_that_does_not_shift_its_labels_gets_the_next_token_loss(keep):
+    model, rows = tiny("bart", "ForCausalLM"), token_rows(LENGTHS)
+    results = bl.evaluate(model, rows, bl.Collator(objective=bl.CausalLM()), keep=["token_log_probs", *keep])
+    assert_scores(results, [log_probs(*reference("gpt2", model, row)[1:]) for row in rows])

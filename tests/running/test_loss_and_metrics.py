@@ -50,7 +50,7 @@ def test_known_losses_equal_the_one_row_reference(head, options, label, size):
 
 @every_size
 @pytest.mark.parametrize("how", ["logits", "function", "vector"])
-def test_e3_tokens_weigh_equally_and_an_ignored_row_weighs_nothing(size, how):
+def test_tokens_weigh_equally_and_an_ignored_row_weighs_nothing(size, how):
     rows = [
         {"cost": [4.0], "labels": [0]},
         {"cost": [1.0] * 3, "labels": [0] * 3},
@@ -118,7 +118,7 @@ def test_no_loss_is_assumed_for_labels_that_may_need_shifting():
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
-def test_e9_a_nan_is_reported_with_its_row_and_stays_in_the_total(batch_size):
+def test_a_nan_is_reported_with_its_row_and_stays_in_the_total(batch_size):
     rows = token_rows(LENGTHS, labels=lambda rng, _: rng.random())
     rows[7]["labels"] = math.nan
     with pytest.warns(bl.BatchWarning, match="dataset row 7,"):
@@ -153,7 +153,7 @@ def test_a_loss_function_must_answer_for_each_row():
 
 
 @every_size
-def test_c9_an_absent_choice_never_wins(size):
+def test_an_absent_choice_never_wins(size):
     def choices(rng, n):
         return [a_target(rng, n) for _ in range(2 + n % 3)]
 

@@ -41,7 +41,7 @@ def assert_as_alone(results, model, rows, names, **options):
 
 @every_size
 @pytest.mark.parametrize("family", ["bert", "distilbert", "gpt2"])
-def test_e1_e2_hidden_states_and_attentions_have_each_rows_own_length(family, size):
+def test_hidden_states_and_attentions_have_each_rows_own_length(family, size):
     model, rows = tiny(family, attention="eager"), token_rows([19, 2, 22, 3, 16, 1, 2, POSITIONS])
     names = ["last_hidden_state", "hidden_states", "attentions"]
     results = bl.evaluate(model, rows, bl.Collator(padding_side="left"), keep=names, **size)
@@ -93,7 +93,7 @@ def test_results_equal_the_one_row_reference_at_any_budget(depth, monkeypatch):
 
 
 @every_size
-def test_e4_results_are_in_input_order(size):
+def test_results_are_in_input_order(size):
     rows = [{"input_ids": [value] * n} for value, n in zip([10, 11, 12, 13], [1, 4, 2, 3], strict=True)]
     results = bl.evaluate(None, rows, step=lambda _, batch: batch["input_ids"][:, 0], keep=["output"], **size)
     assert results.padded("output").tolist() == [10, 11, 12, 13]
@@ -120,7 +120,7 @@ def odd_step(_, batch):
 
 
 @every_size
-def test_e5_values_without_a_row_axis_are_those_of_the_row_alone(size):
+def test_values_without_a_row_axis_are_those_of_the_row_alone(size):
     rows = token_rows([3, 1, 2, 2])
     with pytest.warns(bl.BatchWarning, match="one at a time"):
         results = bl.evaluate(None, rows, step=odd_step, keep=["odd"], **size)
@@ -137,13 +137,13 @@ def test_e5_values_without_a_row_axis_are_those_of_the_row_alone(size):
         }
 
 
-def test_e5_odd_outputs_that_are_not_kept_cost_nothing():
+def test_odd_outputs_that_are_not_kept_cost_nothing():
     results = bl.evaluate(None, token_rows([3, 1, 2]), step=odd_step, keep=["words", "odd.ids"])
     assert (results.column("words"), results.stats["batches"]) == (["row 0", "row 1", "row 2"], 1)
 
 
 @every_size
-def test_e6_generated_rows_hold_no_padding(size):
+def test_generated_rows_hold_no_padding(size):
     def generate(_, batch):
         return {
             "sequences": [
@@ -155,7 +155,7 @@ def test_e6_generated_rows_hold_no_padding(size):
     assert plain(results.column("sequences")) == [[5, 2], [6, 7, 2]]
 
 
-def test_e7_bfloat16_is_kept_exactly():
+def test_bfloat16_is_kept_exactly():
     results = bl.evaluate(
         None, [{"x": 1.5}, {"x": 131072.0}], step=lambda _, batch: batch["x"].bfloat16(), keep=["output"]
     )
@@ -163,7 +163,7 @@ def test_e7_bfloat16_is_kept_exactly():
 
 
 @pytest.mark.parametrize("options", [{"axes": {"logits": ("row", "input_ids", None)}, "check": False}, {}])
-def test_e8_logits_are_freed_before_the_next_step(options):
+def test_logits_are_freed_before_the_next_step(options):
     class Hits:
         total = 0
 
@@ -187,7 +187,7 @@ def test_e8_logits_are_freed_before_the_next_step(options):
 
 
 @pytest.mark.parametrize("empty", [[], iter([]), pa.table({"input_ids": []})])
-def test_e10_no_rows_give_no_metrics(empty):
+def test_no_rows_give_no_metrics(empty):
     import torchmetrics
 
     results = bl.evaluate(

@@ -31,7 +31,7 @@ def logits_alone(model, rows):
         ({"label": 3}, "labels", "label 3"),
     ],
 )
-def test_e9_the_row_that_fails_is_named(size, change, field, advice):
+def test_the_row_that_fails_is_named(size, change, field, advice):
     rows = token_rows(random_lengths(23), label=a_class)
     rows[17].update(change)
     with pytest.raises(bl.BatchError, match=advice) as caught:

@@ -90,3 +90,36 @@ def test_a_loader_state_resumes_with_the_rest_of_its_epoch():
     saved, batches = json.loads((jobs.FOLDER / "loader.json").read_text()), jobs.loader()
     batches.load_state_dict(saved["state"])
     assert [batch.row_ids for batch in batches] == saved["rest"] != []
+
+
+def test_a_resumed_folder_is_of_version_2(copy_of):
+    jobs.classify(out := copy_of("half-classify"))
+    assert json.loads((out / "manifest.json").read_text())["version"] == 2
+
+
+def test_rows_that_were_stored_wrong_are_computed_again(copy_of):
+    model, out = jobs.pooler(), copy_of("half-leaking")
+    with pytest.warns(bl.BatchWarning, match="batching changes"):
+        jobs.mean_over_padding(out)
+    expected = [alone(model, {"input_ids": row["input_ids"]})["states"][0].mean(0) for row in jobs.ROWS]
+    assert_close(list(bl.Results.open(out).column("output")), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "job", "cause"),
+    [
+        ("half-classify", lambda out: jobs.classify(out, jobs.ROWS[::-1]), "the data"),
+        ("half-stream", lambda out: jobs.classify(out, iter(jobs.ROWS[::-1])), "the data"),
+        ("half-classify", lambda out: jobs.classify(out, model=jobs.pooler("teacher")), "the weights"),
+        ("half-classify", lambda out: jobs.classify(out, keep=["logits"]), "the options: keep"),
+        ("half-teacher", lambda out: jobs.with_a_teacher(out, temperature=3.0), "what it computes"),
+        ("half-generate", lambda out: jobs.generate(out, new_tokens=4), "max_new_tokens"),
+        ("half-perplexity", lambda out: jobs.perplexity(out, bl.CausalLM("answer")), "completion_mask"),
+    ],
+)
+def test_another_evaluation_is_refused_and_changes_nothing(name, job, cause, copy_of):
+    out = copy_of(name)
+    with pytest.raises(bl.BatchError, match=cause):
+        job(out)
+    files = [{file.name: file.read_bytes() for file in folder.iterdir()} for folder in (out, jobs.FOLDER / name)]
+    assert files[0] == files[1]

@@ -11,6 +11,8 @@ from batchloom.core.tree import walk
 _HALF = (torch.float16, torch.bfloat16)
 # As a share of the largest value. Rounding in float32 stays ten times below the first, even in deep models.
 _TOLERANCE, _HALF_TOLERANCE = 2e-4, 0.1
+# A value as large as this that is equal on both sides is a mask, such as -1e9, and says nothing of the scale.
+_MASK_SIZE = 1e4
 
 
 def difference(first: Any, second: Any) -> float:
@@ -36,7 +38,8 @@ def _leaf_difference(first: Any, second: Any) -> float:
     if not unequal.any():
         return 0.0
     # Values that are all near zero are often what is left of a sum of larger ones, and carry its rounding.
-    scale = max(float(second.nan_to_num(0, 0, 0).abs().max()), 0.01)
+    sizes = second.nan_to_num(0, 0, 0).abs()
+    scale = max(float(sizes[unequal | (sizes < _MASK_SIZE)].max()), 0.01)
     return float((first - second)[unequal].abs().nan_to_num(float("inf")).max()) / scale
 
 

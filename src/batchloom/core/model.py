@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,7 +71,7 @@ def rope_switch(model: Any) -> int | None:
     scaling = config_value(model, "rope_scaling") or {}
     kind, original = scaling.get("rope_type", scaling.get("type")), "original_max_position_embeddings"
     if kind == "longrope":
-        return scaling.get(original) or config_value(model, original) or context_length(model)  # type: ignore[no-any-return]
+        return scaling.get(original) or config_value(model, original) or context_length(model)
     return context_length(model) if kind == "dynamic" else None
 
 
@@ -146,6 +147,7 @@ class ModelInfo:
     reads_pad_id: bool
     reads_last_position: bool
     head: Any
+    dynamic_rotaries: tuple[Any, ...]
 
     @classmethod
     def of(cls, model: Any) -> ModelInfo:
@@ -173,7 +175,15 @@ class ModelInfo:
             reads_last_position=name.endswith(("ForSequenceClassification", "ForMultipleChoice"))
             and config_value(inner, "summary_type") == "last",
             head=inner.get_output_embeddings() if has_vocabulary_head(inner) else None,
+            dynamic_rotaries=tuple(module for module in modules if vars(module).get("rope_type") == "dynamic"),
         )
+
+    def forget_widths(self) -> None:
+        """Dynamic rotary scaling keeps the scale of the widest pass so far, which would change the next long row."""
+        for rotary in self.dynamic_rotaries:
+            if getattr(rotary, "max_seq_len_cached", 0) > getattr(rotary, "original_max_seq_len", math.inf):
+                rotary.inv_freq = rotary.original_inv_freq.to(rotary.inv_freq.device)
+                rotary.max_seq_len_cached = rotary.original_max_seq_len
 
 
 class Borrowed:

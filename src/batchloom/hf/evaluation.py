@@ -63,9 +63,13 @@ class Evaluation:
         if one is None or (torch.is_tensor(one.get(IDS)) and len(one[IDS]) != 1):
             raise NotByRowsError("its collator does not give a mapping with one row for each")
         self._joins_rows = IDS not in one and one.num_rows != 1
+        max_tokens = trainer.max_tokens
+        if max_tokens and not isinstance(head[0], Mapping):
+            warn("max_tokens cannot measure rows that are not mappings, so per_device_eval_batch_size is used.")
+            max_tokens = None
         self._options = Options(
-            max_tokens=trainer.max_tokens,
-            batch_size=None if trainer.max_tokens else args.per_device_eval_batch_size,
+            max_tokens=max_tokens,
+            batch_size=None if max_tokens else args.per_device_eval_batch_size,
             num_workers=args.dataloader_num_workers,
             progress=False,
             sharded=False,

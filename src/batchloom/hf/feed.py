@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 from transformers.trainer_utils import RemoveColumnsCollator
 
 from batchloom.batching.batch import Batch
@@ -19,7 +19,7 @@ from batchloom.batching.names import LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.model import Borrowed, parameters_of, unwrap
 from batchloom.core.tree import walk
-from batchloom.hf.host import has_own_loss, is_from
+from batchloom.hf.host import has_own_loss, is_from, overrides
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import is_instance
 from batchloom.running.inputs.adoption import own_copy
@@ -79,7 +79,11 @@ class Feed:
         if not is_instance(self.rows, "datasets", "Dataset") or self.rows.format["type"] == "custom":
             return self.rows
         unread = [name for name in self.rows.column_names if not self.reads(name) and name not in carried]
-        return self.rows.remove_columns(unread) if unread else self.rows
+        rows = self.rows.remove_columns(unread) if unread else self.rows
+        # Reading the Arrow table is quicker, but gives lists where the user's code expects the dataset's own rows.
+        takes_lists = is_ours(self.collator) or is_from(self.collator, "transformers")
+        is_plain = is_from(type(rows), "datasets") and (takes_lists or rows.format["type"] is None)
+        return rows if is_plain else _AsGiven(rows)
 
     def carried(self, row: Any) -> list[str]:
         """The columns of text and plain numbers that the model does not get. Pictures and sound would fill memory."""
@@ -103,6 +107,20 @@ class Feed:
         collator = copy.copy(collator)
         collator.fields = collator.fields | dict.fromkeys(aside, Field(meta=True, optional=True))
         return collator
+
+
+class _AsGiven(Dataset[Any]):
+    def __init__(self, rows: Any) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._rows[index]
+
+    def __getitems__(self, indices: list[int]) -> Any:
+        return self._rows.__getitems__(indices)
 
 
 class _Peeked:
@@ -149,7 +167,11 @@ def _named_inputs(trainer: Any) -> set[str] | None:
     """With `remove_unused_columns=False`: the model's inputs, unless the user's own code may want other columns."""
     model = unwrap(trainer.model)
     named, has_kwargs = parameters_of(model.forward)
-    if has_own_loss(trainer) or (has_kwargs and not is_from(type(model), "transformers")):
+    if (
+        has_own_loss(trainer)
+        or overrides(trainer, "training_step")
+        or (has_kwargs and not is_from(type(model), "transformers"))
+    ):
         return None
     return {*named, *trainer.label_names, LABELS, *LABEL_ALIASES, *(("shift_labels", "position_ids") * has_kwargs)}
 

@@ -98,7 +98,9 @@ class Run:
         if not sink.passes_rows_on and (loop.ladder.may_fail or sink.done is not None):
             schedule.allow_rereading()
         if isinstance(sink, OnDisk):
-            resume(sink, schedule, loop, self._running, lockstep.ranks.rank)
+            resume(sink, schedule, loop.ladder, self._running, lockstep.ranks.rank)
+            if loop.end_window():  # Otherwise the stored rows failed their check, and the sink has started over.
+                sink.begin(sink.earlier["batching"])
         total = len(schedule.source) if isinstance(schedule.source, IndexedRows) else None
         is_hidden = True if lockstep.ranks.rank else None if shows is None else not shows
         with tqdm(total=total, initial=sink.resumed_rows, unit=" rows", disable=is_hidden, leave=False) as bar:

@@ -30,6 +30,7 @@ from batchloom.running.unbatch.infer_axes import choose_rows
 
 _TOKENS: InputAxis = ((IDS,), 0)
 _MOST_INDEX_CHECKS = 4
+_MOST_LENGTHS = 3
 _ROWS_IF_PADDING_IS_READ = 16
 # Checks that are not needed for cover may cost this share of the run, beyond a first few milliseconds of arithmetic.
 _SHARE, _FREE_PRODUCTS, _POSITIONS_A_PASS = 0.005, 10**9, 64
@@ -122,6 +123,7 @@ class Check:
         if not is_covered:
             positions = [rows[0] for rows in choose_rows(batch.axes)]
             self.compare_alone(batch, results, [*positions, *([_least_alone(batch)] if has_unplaced else [])])
+            self._compare_other_lengths(batch, results, positions)
             for axis, (lengths, width) in _spans(batch).items():
                 self._covered[axis] |= _bits(lengths[_smallest(lengths)], width)
         if not self._has_varied and batch.axes.padded_groups and self._pads_rows(batch):
@@ -140,6 +142,22 @@ class Check:
                 self._shortest_alone = alone
             self._require_same(batch, row, rows.values(row), alone)
 
+    def _compare_other_lengths(self, batch: PreparedBatch, results: list[Rows], checked: list[int]) -> None:
+        """A model that works in blocks or strides may be right for lengths that fill them, so one must be odd."""
+        if not batch.axes.padded_groups:
+            return
+        axis = batch.axes.padded_groups[0][0]
+        lengths, width = batch.axes.lengths(axis), batch.axes.widths[axis]
+        seen = {0, width, *lengths[checked].tolist()}
+        needs_odd = not self._has_varied and not (lengths[checked] % 2).any()
+        for position in np.argsort(lengths, kind="stable").tolist():
+            length = int(lengths[position])
+            is_affordable = len(seen) < _MOST_LENGTHS + 2 and self._allowance >= length + _POSITIONS_A_PASS
+            if length not in seen and (is_affordable or (needs_odd and length % 2)):
+                seen.add(length)
+                needs_odd &= not length % 2
+                self.compare_alone(batch, results, [position])
+
     def _pads_rows(self, batch: PreparedBatch) -> bool:
         return batch.may_cut and batch.batch.packing is None and self._executor.sees_given_padding
 
@@ -150,6 +168,7 @@ class Check:
         shortest = self._shortest[1]
         alone = self._shortest_alone = self._shortest_alone or self._run_alone(shortest)
         row, is_coarse = shortest.row_ids[0], alone.is_coarse or is_half(alone.outputs)
+        padded: PreparedBatch | None
         if self._pads_rows(batch) and shortest.may_cut:
             padded = shortest.padded_to(self._widths(batch, other_amount, is_coarse), {})
         elif (padded := shortest.after(batch, int(_row_sizes(batch).argmax()))) is None:
@@ -184,7 +203,7 @@ class Check:
 
     def _other_fills(self, batch: PreparedBatch) -> dict[Path, float]:
         """For padded ids, one of the row's own. For padded floats, a number above all of the row's."""
-        fills = {}
+        fills: dict[Path, float] = {}
         for path in {path for group in batch.axes.padded_groups for path, _ in group}:
             tensor, placement = batch.batch.placements()[path]
             own = placement.extract(tensor).values

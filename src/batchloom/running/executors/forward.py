@@ -15,16 +15,16 @@ from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo
 from batchloom.core.tree import map_leaves, name_of, walk
+from batchloom.running.executors.assembly import Assembler, Returned, wanted_outputs
 from batchloom.running.executors.base import CannotBatchError, Logits, Rows
+from batchloom.running.executors.batch_loss import BatchLoss
 from batchloom.running.executors.cpu_kernels import quick_kernels
 from batchloom.running.executors.device import Transfer, is_out_of_memory
 from batchloom.running.executors.model_call import refuse_unknown_ids
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options, Step
-from batchloom.running.scoring.batch_loss import BatchLoss
 from batchloom.running.scoring.loss import RowLoss, Terms, loss_terms, row_loss, token_losses
-from batchloom.running.unbatch.assembly import Assembler, Returned, wanted_outputs
 from batchloom.running.unbatch.infer_axes import choose_rows
 from batchloom.running.unbatch.outputs import named_outputs
 from batchloom.running.unbatch.rows import Rules, Unbatcher
@@ -106,6 +106,7 @@ class ForwardExecutor:
             if self.transfer.device.type != "cpu":
                 # On a GPU such an id ends the whole process, after which no row could be looked for.
                 refuse_unknown_ids(self.model, batch.inputs())
+            self.model.forget_widths()
             moved = self.transfer.to_device(batch.inputs())
             with self._looking_for_autocast(batch.is_checked):
                 returned, terms = self.call(moved, logits if batch.is_checked else None)
@@ -132,7 +133,8 @@ class ForwardExecutor:
         def look(*_: Any) -> None:
             self._saw_autocast |= torch.is_autocast_enabled(self.transfer.device.type)
 
-        modules = getattr(self.model.model, "modules", tuple)() if looks and not self.model.is_compiled else ()
+        model = self.model.model
+        modules = model.modules() if looks and isinstance(model, torch.nn.Module) and not self.model.is_compiled else ()
         layer = next((module for module in modules if isinstance(module, (torch.nn.Linear, torch.nn.LayerNorm))), None)
         return ExitStack() if layer is None else layer.register_forward_pre_hook(look)
 

@@ -56,8 +56,8 @@ _WARPERS = (
     ("eta_cutoff", "EtaLogitsWarper", 0.0),
 )
 _DEFAULT_TOP_K = 50
-# So many of each step's logits are noted for the check.
-_LOGIT_COLUMNS = 64
+# So many of each step's highest logits are noted for the check.
+_BEST_LOGITS = 16
 
 
 class Generate:
@@ -267,7 +267,7 @@ class GenerateExecutor(ForwardExecutor):
 
 
 def _noted(scores: torch.Tensor, steps: list[torch.Tensor]) -> torch.Tensor:
-    steps.append(scores[:, :_LOGIT_COLUMNS].clone())
+    steps.append(scores.topk(min(_BEST_LOGITS, scores.shape[1])).values)
     return scores
 
 

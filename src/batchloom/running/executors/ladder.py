@@ -102,6 +102,7 @@ class Ladder:
                 self._fall(error)
             except Exception:
                 self._take_back()
+                self._enter(self.rung)  # The check holds a row too.
                 raise
             else:
                 yield self._pending.finish(self._ready.popleft())

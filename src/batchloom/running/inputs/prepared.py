@@ -64,7 +64,8 @@ class Preparer:
 
     def collate(self, fetched: Fetched) -> tuple[Batch, dict[Path, Any]]:
         """The collator's batch, and the rows' own columns if they are needed."""
-        rows, is_ours = fetched.rows, self.collator.is_ours
+        rows: Any = fetched.rows
+        is_ours = self.collator.is_ours
         columns = columns_of(rows, self.collator.fields) if self._carry or not is_ours else {}
         if not is_ours:
             fetched = fetched._replace(
@@ -191,7 +192,9 @@ class PreparedBatch:
             shapes = [placement.layout.shapes for placement in self.axes.placements.values()]
             return [row.tobytes() for row in np.hstack([np.zeros((len(self), 0), np.int64), *shapes])]
         alone = (self.unpadded([position]).batch for position in range(len(self)))
-        return [tuple((path, leaf.shape) for path, leaf in walk(row) if torch.is_tensor(leaf)) for row in alone]
+        # A list has an entry for each row, which needs no padding.
+        fields = ({name: value for name, value in row.items() if not isinstance(value, list)} for row in alone)
+        return [tuple((path, leaf.shape) for path, leaf in walk(row) if torch.is_tensor(leaf)) for row in fields]
 
     def unpacked(self) -> PreparedBatch:
         """A pack's rows, padded. They keep their positions, which a step that was written for packs may read."""

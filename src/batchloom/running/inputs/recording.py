@@ -69,7 +69,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A slice would be pickled with all that it was cut from."""
         if type(value) is torch.Tensor and value.untyped_storage().nbytes() > value.nbytes:
-            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return value.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]
         return value.take(np.arange(len(value))).__reduce__() if isinstance(value, ARROW_TABLES) else NotImplemented
 
 

@@ -132,9 +132,9 @@ def _optional_settings(executor: ForwardExecutor) -> dict[str, Any]:
     inner, step = executor.model.inner, executor.options.step
     configs = ("config", "generation_config") if isinstance(step, Generate) else ("config",)
     settings: dict[str, Any] = {
-        name: version_1.without_origin(config.to_dict())
+        name: version_1.without_origin(getattr(inner, name).to_dict())
         for name in configs
-        if hasattr(config := getattr(inner, name, None), "to_dict")
+        if hasattr(getattr(inner, name, None), "to_dict")
     }
     tokenizer = getattr(step, "tokenizer", None) or executor.collator.tokenizer
     if hasattr(tokenizer, "get_vocab"):

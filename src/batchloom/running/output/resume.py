@@ -23,7 +23,6 @@ from batchloom.running.executors.base import Rows
 from batchloom.running.executors.ladder import Ladder
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.inputs.schedule import Schedule
-from batchloom.running.loop import Loop
 from batchloom.running.output.fingerprint import another_evaluation
 from batchloom.running.output.sinks import OnDisk
 from batchloom.running.output.stream_check import StreamCheck
@@ -47,17 +46,16 @@ class StoredBatch(NamedTuple):
 
 
 def resume(
-    sink: OnDisk, schedule: Schedule, loop: Loop, running: Callable[[], AbstractContextManager[None]], rank: int
+    sink: OnDisk, schedule: Schedule, ladder: Ladder, running: Callable[[], AbstractContextManager[None]], rank: int
 ) -> None:
-    """Refuse the folder's rows, drop them if they were made in a way that proves wrong, or else begin beside them."""
+    """Refuse a folder whose rows this run would not make. Rows that were stored unchecked are then checked."""
     if isinstance(schedule.source, Stream):
         notes = (notes for shard in sink.shards for _, _, notes in batches_in(shard.table))
         part = rank if schedule.sharded else None
         sink.stream = StreamCheck(schedule.source, notes, sink.earlier["rows"], sink.folder, part)
         schedule.read_through(sink.stream)
-    batching, ladder = sink.earlier["batching"], loop.ladder
-    if batching is not None:
-        ladder.go_down(batching, None)
+    if sink.earlier["batching"] is not None:
+        ladder.go_down(sink.earlier["batching"], None)
     if sink.shards:
         sample = _choose(sink.shards, isinstance(schedule.source, Stream))
         batches = schedule.batches_of(np.unique(np.concatenate([stored.ids for stored in sample])))
@@ -69,8 +67,6 @@ def resume(
             ladder.use_checks(checks)
             if checks and not sink.earlier["checked"]:
                 _run(ladder, batches)
-    if loop.end_window():
-        sink.begin(batching)
 
 
 def _choose(shards: list[Shard], is_stream: bool) -> list[StoredBatch]:

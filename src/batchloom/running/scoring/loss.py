@@ -33,6 +33,8 @@ _MOST_ROUNDING = 5e-4
 LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs")
 NEXT_TOKEN = CausalLM.loss_form
 OWN, GIVEN, SCORED = "own", "given", "scored"
+# BART's causal model and its kin expect labels that are shifted already. Their own loss is then not the objective's.
+_UNSHIFTED = "unshifted cross-entropy"
 
 
 def loss_terms(
@@ -64,8 +66,10 @@ def loss_terms(
         if declared is None:
             terms.update(_known_losses(logits, labels, real, checked=own is not None))
         elif logits.shape[:-1] == declared.shape:
-            losses = -log_probabilities(logits, declared.to(logits.device), log_normaliser(logits))
-            terms[getattr(objective, "loss_form", "cross-entropy")] = losses, real
+            form, normaliser = getattr(objective, "loss_form", "cross-entropy"), log_normaliser(logits)
+            terms[form] = -log_probabilities(logits, declared.to(logits.device), normaliser), real
+            if own is not None and form == NEXT_TOKEN:
+                terms[_UNSHIFTED] = -log_probabilities(logits, labels.long(), normaliser), labels != IGNORE
     return terms
 
 
@@ -181,7 +185,7 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
         closest = min(known, key=lambda loss: _gap(loss, float(own)), default=None)
         precision = torch.finfo(own.dtype).eps if own.is_floating_point() else 0
         if closest is not None and _gap(closest, float(own)) <= max(4 * precision, _tolerance(closest, float(own))):
-            return closest
+            return next(loss for loss in known if loss.form == NEXT_TOKEN) if closest.form == _UNSHIFTED else closest
     scored = terms.get(SCORED, torch.ones(batch.num_rows, dtype=torch.bool))
     if own.ndim > 1 and own.shape == scored.shape:
         return _by_row(own, scored, OWN)

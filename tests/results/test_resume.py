@@ -1,0 +1,154 @@
+"""A folder is taken up by a run that does the same, however it is written, and by no other."""
+
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import peft
+import pytest
+import torch
+from accelerate import cpu_offload
+
+import batchloom as bl
+from batchloom.running.output import fingerprint
+from tests.support import Pooler, assert_close, random_lengths, tiny, token_rows, word_tokenizer
+
+ROWS = token_rows(random_lengths(24))
+
+
+def assert_refused(out, run, cause="another evaluation"):
+    before = {file.name: file.read_bytes() for file in out.iterdir()}
+    with pytest.raises(bl.BatchError, match=cause):
+        run()
+    assert {file.name: file.read_bytes() for file in out.iterdir()} == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_another_adapter_or_none_is_refused(tmp_path, dtype):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(tiny("llama", "ForCausalLM"), config, "a")
+    model.add_adapter("b", config)
+    model.to(dtype)
+
+    def run():
+        return bl.evaluate(model, ROWS, bl.Collator(objective=bl.CausalLM()), batch_size=4, out=tmp_path)
+
+    first = run().metrics
+    with model.disable_adapter():
+        assert_refused(tmp_path, run, "adapters")
+    model.set_adapter("b")
+    assert_refused(tmp_path, run, "adapters")
+    model.set_adapter("a")
+    assert run().metrics == first
+    with peft.helpers.rescale_adapter_scale(model, 0.5):
+        assert_refused(tmp_path, run, "what it computes: the loss")
+
+
+def scaled_by(read):
+    @torch.no_grad()
+    def step(model, batch):
+        return model(**batch)["logits"] * read()
+
+    return step
+
+
+@pytest.mark.parametrize("form", [list, iter])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("change", ["body", "attribute", "array", "hook"])
+def test_a_step_that_does_something_else_is_refused(tmp_path, change, dtype, form):
+    model, args, array = Pooler(), SimpleNamespace(temperature=1.0), np.ones(1)
+    step = scaled_by(lambda: args.temperature * float(array[0]))
+
+    def run():
+        return bl.evaluate(model, form(ROWS), step=step, keep="output", dtype=dtype, batch_size=4, out=tmp_path)
+
+    run()
+    if change == "body":
+        step = scaled_by(lambda: 1.05)
+    elif change == "attribute":
+        args.temperature = 1.05
+    elif change == "array":
+        array[0] = 1.05
+    else:
+        model.head.register_forward_hook(lambda _, __, logits: logits * 1.05)
+    assert_refused(tmp_path, run, "what it computes: output of dataset row")
+
+
+def test_a_step_that_is_written_otherwise_but_does_the_same_resumes(tmp_path):
+    model, calls = Pooler(), []
+    bl.evaluate(model, ROWS, step=scaled_by(lambda: 2), keep="output", out=tmp_path)
+
+    def doubled(model, batch):
+        calls.append(1)
+        logits = model(**batch)["logits"]
+        return logits + logits
+
+    assert bl.evaluate(model, ROWS, step=doubled, keep="output", out=tmp_path).stats["resumed_rows"] == len(ROWS)
+
+
+def test_half_precision_resumes_with_other_batches(tmp_path):
+    model = tiny("bert", "ForTokenClassification", hidden_size=128).bfloat16()
+    bl.evaluate(model, ROWS, keep="logits", batch_size=7, out=tmp_path)
+    assert bl.evaluate(model, ROWS, keep="logits", batch_size=2, out=tmp_path).stats["resumed_rows"] == len(ROWS)
+
+
+def test_a_random_step_resumes_aloud(tmp_path):
+    options = {
+        "step": lambda _, batch: torch.rand(batch.num_rows, 9),
+        "keep": "output",
+        "check": False,
+        "out": tmp_path,
+    }
+    first = bl.evaluate(None, ROWS, **options).padded("output")
+    torch.manual_seed(1)
+    with pytest.warns(bl.BatchWarning, match="'output' is random"):
+        assert_close(bl.evaluate(None, ROWS, **options).padded("output"), first, 0)
+
+
+def test_another_tokenizer_is_refused(tmp_path):
+    model, tokenizer = tiny("gpt2", "ForCausalLM"), word_tokenizer()
+
+    def run():
+        return bl.evaluate(model, ROWS, bl.Collator(tokenizer), step=bl.Generate(3), keep="text", out=tmp_path)
+
+    run()
+    tokenizer.backend_tokenizer.decoder = None
+    assert_refused(tmp_path, run, "what it computes: text")
+    tokenizer = word_tokenizer()
+    tokenizer.add_tokens("rare")
+    assert_refused(tmp_path, run, "tokenizer")
+
+
+def test_an_offloaded_weight_counts_even_if_few_rows_use_it(tmp_path):
+    def run(change, offloads=True):
+        model = tiny("bert")
+        with torch.no_grad():
+            model.embeddings.word_embeddings.weight[3] += change
+        model = cpu_offload(model, torch.device("cpu")) if offloads else model
+        return bl.evaluate(model, ROWS, keep="pooler_output", out=tmp_path)
+
+    run(0)
+    assert_refused(tmp_path, lambda: run(1), "the weights")
+    assert run(0, offloads=False).stats["resumed_rows"] == len(ROWS)
+
+
+def test_an_option_that_a_later_release_adds_does_not_make_another_evaluation(tmp_path, monkeypatch):
+    def run(field):
+        return bl.evaluate(model, ROWS, bl.Collator(fields={"input_ids": field}), keep="logits", out=tmp_path)
+
+    model = Pooler()
+    run(bl.Field(pad=1))
+    later = dataclasses.make_dataclass("Field", [("join", str, "pad")], bases=(bl.Field,), frozen=True, kw_only=True)
+    monkeypatch.setattr(fingerprint, "DEFAULT_FIELD", later())
+    assert run(later(pad=1)).stats["resumed_rows"] == len(ROWS)
+    assert_refused(tmp_path, lambda: run(later(pad=1, join="list")), "fields.input_ids.join")
+
+
+def test_the_fingerprint_holds_plain_settings(tmp_path):
+    collator = bl.Collator(objective=bl.CausalLM(), fields={"input_ids": bl.Field(pad=1)})
+    bl.evaluate(tiny("gpt2", "ForCausalLM"), ROWS, collator, keep="loss", out=tmp_path)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    settings = manifest["fingerprint"]["settings"]
+    assert (manifest["version"], settings["keep"], settings["fields"]) == (2, ["loss"], {"input_ids": {"pad": 1}})
+    assert settings["objective"] == {"CausalLM": {"completion_mask": "completion_mask"}}
