@@ -192,8 +192,9 @@ def test_a_huge_row_id_costs_no_memory(copy):
     assert bl.Results.open(copy.folder, partial=True).row_ids[-1] == 2**62
 
 
-def test_a_compressed_shard_is_not_unpacked(copy):
-    copy.forge(copy.shards[0], copy.table(copy.shards[0]), compression="zstd")
+@pytest.mark.parametrize("compression", ["zstd", "lz4"])
+def test_a_compressed_shard_is_not_unpacked(copy, compression):
+    copy.forge(copy.shards[0], copy.table(copy.shards[0]), compression=compression)
     with pytest.raises(bl.BatchError, match="not stored plainly"):
         bl.Results.open(copy.folder)
 

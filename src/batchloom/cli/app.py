@@ -159,6 +159,7 @@ def check(
         if getattr(options, flag) is not None:
             raise typer.BadParameter("it needs --model.", param_hint=flag_of(flag))
     with plain_errors():
+        from batchloom.cli.data.data_sets import NotFoundError
         from batchloom.cli.data.sources import open_table
 
         outputs.require_writable(None, report)
@@ -167,8 +168,8 @@ def check(
             raise BatchError(f"{data[0]} is a model's folder, but {advice}")
         try:
             table = open_table(data, dialect)
-        except BatchError as error:
-            if data[1:] and options.model is None and not os.path.lexists(data[0]) and data[0] in str(error):
+        except NotFoundError as error:
+            if data[1:] and options.model is None and error.name == data[0]:
                 raise BatchError(f"{error} If it is a model: {advice}") from None
             raise
 

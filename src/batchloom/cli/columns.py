@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from batchloom.cli.data.names import plain
-from batchloom.cli.data.nested import how_to_fix
+from batchloom.cli.data.names import how_to_fix, plain
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import RowError
 from batchloom.cli.terminal import warning
@@ -69,7 +68,8 @@ def choose_texts(
     if names:
         texts = [table.named(name, "--text") for name in names]
     else:
-        others = [name for name in table.columns if name != label and name not in id_columns(table)]
+        taken = {label, *id_columns(table)}
+        others = [name for name in table.columns if name not in taken]
         texts = [table.usual(usual, "text", "--text", otherwise=others)]
     if label in texts:
         raise BatchError(f"the column {label!r} cannot be both the text and the label. Set --text and --label.")

@@ -10,7 +10,6 @@ from typing import Any
 
 from batchloom.core.text import visible
 
-_WARNING = "warning: "
 _warnings: list[str] = []
 
 
@@ -19,10 +18,7 @@ def is_first_rank() -> bool:
 
 
 def note(message: object, *, every_rank: bool = False) -> None:
-    text = visible(message)
-    if text.startswith(_WARNING):  # The file readers warn in this way.
-        _warnings.append(text.removeprefix(_WARNING))
-    _write(text, every_rank)
+    _write(visible(message), every_rank)
 
 
 def warning(message: object) -> None:

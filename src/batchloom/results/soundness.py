@@ -6,7 +6,6 @@ Each function raises `ValueError`, or whatever a malformed value makes Python ra
 from __future__ import annotations
 
 import json
-import struct
 from typing import Any
 
 import numpy as np
@@ -34,27 +33,23 @@ def only_batch(data: pa.Buffer) -> pa.RecordBatch:
         kind = field.type.value_type if pa.types.is_large_list(field.type) else field.type
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
         require(is_number or field.type == pa.large_string(), f"it has a column of type {field.type}")
-    require(message.type == "record batch" and not _is_compressed(message), "its rows are not stored plainly")
+    is_current = message.type == "record batch" and message.metadata_version == pa.ipc.MetadataVersion.V5
+    require(is_current and _is_plain(message, schema), "its rows are not stored plainly")
     batch = pa.ipc.read_record_batch(message, schema)
     batch.validate(full=True)
     return batch
 
 
-def _is_compressed(message: pa.ipc.Message) -> bool:
-    """pyarrow tells only by unpacking, to whatever size the file claims. So this looks in the message's flatbuffer."""
-    data = message.metadata.to_pybytes()
-
-    def number(code: str, place: int) -> int:
-        return int(struct.unpack_from(f"<{code}", data, place)[0])
-
-    def field(table: int, slot: int) -> int:
-        """Where a table's field lies, or 0 if it is absent."""
-        slots, entry = table - number("i", table), 4 + 2 * slot
-        offset = number("H", slots + entry) if entry < number("H", slots) else 0
-        return offset and table + offset
-
-    header = field(number("I", 0), slot=2)  # Message.header, and then RecordBatch.compression.
-    return message.metadata_version != pa.ipc.MetadataVersion.V5 or bool(field(header + number("I", header), slot=3))
+def _is_plain(message: pa.ipc.Message, schema: pa.Schema) -> bool:
+    """pyarrow unpacks a compressed body unasked, to any size. So it is first given zeros, which no codec can unpack."""
+    blank = np.zeros(8 + message.metadata.size + message.body.size, np.uint8)  # Untouched pages take no memory.
+    header = b"\xff" * 4 + message.metadata.size.to_bytes(4, "little") + message.metadata.to_pybytes()
+    blank[: len(header)] = np.frombuffer(header, np.uint8)
+    try:
+        pa.ipc.read_record_batch(pa.py_buffer(blank), schema)
+    except (OSError, pa.ArrowInvalid):
+        return False
+    return True
 
 
 def check_path(keys: Any) -> None:

@@ -1,9 +1,9 @@
 import datetime
 import decimal
 import gzip
+import multiprocessing
 import os
-import sys
-from pathlib import Path
+import signal
 
 import pyarrow as pa
 import pytest
@@ -59,13 +59,12 @@ def test_two_passes_can_go_on_at_once_and_one_can_be_dropped(table):
     assert pairs[-1][0].where(0).endswith(f"row {pairs[-1][0].start + 1}")
 
 
-def test_a_crash_of_the_decoder_is_an_error_and_the_next_file_opens(table):
-    blocks = table("a", as_parquet({"n": range(10**6)})).blocks()
-    process = columnar._IDLE[os.getpid()]._process  # noqa: SLF001
-    next(blocks)
-    process.kill()
-    with pytest.raises(BatchError, match="decoding it crashed"):
-        list(blocks)
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="the patch reaches only a fork")
+def test_a_crash_of_the_decoder_is_an_error_and_the_next_file_opens(table, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(columnar.parquet, "ParquetFile", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+        with pytest.raises(BatchError, match="decoding it crashed"):
+            table("a", as_parquet())
     assert columns_of(table("b", as_parquet())) == COLUMNS
 
 
@@ -91,9 +90,6 @@ def test_a_broken_file_is_refused(read, name, content, message):
 
 
 def test_the_decoder_imports_nothing_from_the_current_folder(tmp_path, table, monkeypatch):
-    monkeypatch.setattr(columnar, "_IDLE", idle := {})
-    monkeypatch.setattr("sys.path", [str(Path(entry).absolute()) for entry in sys.path])
     (tmp_path / "json.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
     assert columns_of(table("a", as_parquet())) == COLUMNS
-    idle[os.getpid()].stop()

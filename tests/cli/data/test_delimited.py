@@ -110,13 +110,6 @@ def test_one_late_line_decides_for_the_whole_file(read):
             {"delimiter": ";", "header_line": 1, "column_names": "text,n"},
             ["d,e"],
         ),
-        (
-            "text,label\nこんにちは,1\n".encode("shift-jis"),
-            r"line 2: .*--encoding",
-            {"encoding": "shift-jis"},
-            ["こんにちは"],
-        ),
-        ("text,label\nФильмы,1\n".encode("cp1251"), r"line 2: .*--encoding", {"encoding": "cp1251"}, ["Фильмы"]),
     ],
     ids=short,
 )
@@ -145,9 +138,9 @@ def test_the_header_line_can_be_named(read):
         ("text,label\n", "no rows"),
         ("", "no rows"),
         ("\n\n", "is empty"),
-        ("text,label\r\né,1\r\n".encode() + b"\xe9,0\n", "line 3: the byte 0xe9"),
+        ("text,label\r\né,1\r\n".encode() + b"\xc3", "not UTF-8.*--encoding"),
         ("text,label\na,1\nb\0,1\n", "line 3: a NUL"),
-        (CLEAN.encode("utf-16")[:-1], "line 8: the byte"),
+        (CLEAN.encode("utf-16")[:-1], "--encoding"),
     ],
     ids=short,
 )

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from batchloom import BatchError
-from batchloom.cli.data import files, limits
-from batchloom.cli.data.formats import FORMATS
+from batchloom.cli.data import json_files, part
+from batchloom.cli.data.options import FORMATS
 from tests.cli.data import test_columnar, test_delimited, test_json, test_text_and_conll
 from tests.cli.data.samples import COLUMNS, as_arrow, as_parquet, columns_of, delimited, json_lines, rows_of
 from tests.fuzzing import bounded, damage, damage_json
@@ -76,9 +76,9 @@ def test_what_a_program_wrote_is_read_as_written_or_refused(read, monkeypatch, d
     refused = 0
     for seed in range(draws):
         rng = random.Random(seed)
-        # Chunks this small put a boundary inside every kind of token and line end.
-        monkeypatch.setattr(files, "CHUNK_BYTES", rng.choice([1, 2, 3, 7, 64, 2**18]))
-        monkeypatch.setattr(limits, "BLOCK_ROWS", rng.choice([1, 3, 100]))
+        # Pieces this small put a boundary inside every kind of token and line end.
+        monkeypatch.setattr(json_files, "PIECE_CHARACTERS", rng.choice([1, 2, 3, 7, 64, 2048]))
+        monkeypatch.setattr(part, "BLOCK_ROWS", rng.choice([1, 3, 100]))
         rows, names = rng.randint(1, 8), rng.sample(["text", "label", "Body", "x y", "größe"], rng.randint(2, 4))
         columns = {name: [random_text(rng) for _ in range(rows)] for name in names}
         name, content, flags = rng.choice([write_delimited, write_json])(columns, rng)

@@ -79,6 +79,10 @@ def test_a_row_is_placed_by_its_line_if_the_file_has_lines(table):
         ("a.jsonl", '{"n": ' + "1" * 5000 + "}", "line 1: not valid JSON"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}\n', "line 3: .*end of the file"),
         ("a.json", '[{"text": "a"},\n]', "line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"}\n{"text": "b"}]', "line 2: .*comma or colon is missing"),
+        ("a.json", '{"text": ["a",\n"b" "c"]}', "line 2: .*comma or colon is missing"),
+        ("a.json", '[{"text": "a" "n": 1}]', "line 1: .*comma or colon is missing"),
+        ("a.json", '[, "a"]', "line 1: .*value is missing"),
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: .*more follows"),
         ("a.json", '{"data": [{"text": "a"}]}\n]', "line 2: not valid JSON"),
         ("a.json", '{"data": [{"a": 1}],\n"data": [{"a": 2}]}', "line 2: .*comes twice"),
@@ -95,3 +99,13 @@ def test_a_row_is_placed_by_its_line_if_the_file_has_lines(table):
 def test_a_broken_file_is_refused_with_its_line(table, name, content, message):
     with pytest.raises(BatchError, match=message):
         table(name, content)
+
+
+def test_numbers_are_those_that_python_wrote(read):
+    numbers = [float("nan"), float("-inf"), 2**70, 0.1, 1e-320, -0.0, 3]
+    assert repr(read("a.json", json.dumps([{"n": number} for number in numbers]))) == repr({"n": numbers})
+
+
+def test_a_byte_that_is_not_text_is_named_deep_in_a_document(table):
+    with pytest.raises(BatchError, match=r"line 5001: this is not utf-8 text"):
+        table("a.json", b"[" + '"é",\n'.encode() * 5000 + b'"\xff"]', encoding="utf-8")

@@ -8,7 +8,11 @@ import pyarrow as pa
 import pytest
 
 from batchloom import BatchError
-from batchloom.cli.data import files, limits
+from batchloom.cli.data import files, part
+from batchloom.cli.data.columnar import BLOCK_BYTES, ROW_BYTES
+from batchloom.cli.data.files import ROW_CHARACTERS
+from batchloom.cli.data.part import MAX_COLUMNS
+from batchloom.core.tree import MAX_DEPTH
 from tests.cli.data.samples import as_arrow, as_parquet, delimited, json_lines, rows_of
 
 LONG = {
@@ -23,9 +27,9 @@ LONG = {
 
 @pytest.mark.parametrize("name", LONG)
 def test_the_limit_on_a_row_is_exact(table, name):
-    assert len(table(name, LONG[name](limits.ROW_CHARACTERS))) > 0
+    assert len(table(name, LONG[name](ROW_CHARACTERS))) > 0
     with pytest.raises(BatchError, match=r"line 2: .*16,777,216 characters"):
-        table(name, LONG[name](limits.ROW_CHARACTERS + 2))
+        table(name, LONG[name](ROW_CHARACTERS + 2))
 
 
 @pytest.mark.parametrize(("name", "form"), [("a.jsonl", "{}"), ("a.json", "[{}]"), ("b.json", '{{"data": [{}]}}')])
@@ -33,14 +37,14 @@ def test_the_limit_on_nesting_is_exact(table, name, form):
     def nested(depth):
         return form.format('{"b": "[[[[\\"[[", "a": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}")
 
-    assert len(table(name, nested(limits.NESTING))) == 1
-    for depth in limits.NESTING + 1, 10**6:
+    assert len(table(name, nested(MAX_DEPTH))) == 1
+    for depth in MAX_DEPTH + 1, 10**6:
         with pytest.raises(BatchError, match="line 1: values are nested more than 32"):
             table(name, nested(depth))
 
 
 def test_columns_are_limited(table):
-    names = [f"c{place}" for place in range(limits.COLUMNS + 1)]
+    names = [f"c{place}" for place in range(MAX_COLUMNS + 1)]
     for name, content in ("a.csv", ",".join(names)), ("a.jsonl", "".join(f'{{"{name}": 1}}\n' for name in names)):
         with pytest.raises(BatchError, match="more than 16,384 columns"):
             table(name, content)
@@ -70,8 +74,8 @@ def deep(depth):
 BOMBS = {
     "rows": (lambda: as_arrow({"a": nulls(2**40)}), "rows, which is past the limit"),
     "nulls": (lambda: as_arrow({"a": one_list(nulls(2**30))}), "row 1: a row has more than"),
-    "text": (lambda: as_parquet({"a": ["b", "a" * (limits.ROW_BYTES + 1)]}), "row 2: a row has more than"),
-    "depth": (lambda: as_arrow({"a": deep(limits.NESTING + 1)}), "nested more than 32"),
+    "text": (lambda: as_parquet({"a": ["b", "a" * (ROW_BYTES + 1)]}), "row 2: a row has more than"),
+    "depth": (lambda: as_arrow({"a": deep(MAX_DEPTH + 1)}), "nested more than 32"),
 }
 
 
@@ -100,7 +104,7 @@ def test_a_long_text_that_many_rows_share_is_read(table, write):
 def test_columnar_blocks_are_bounded_in_bytes(table):
     blocks = list(table("a", as_arrow({"a": ["a" * 2**20] * 40})).blocks())
     assert sum(map(len, blocks)) == 40
-    assert max(block.arrow.nbytes for block in blocks) <= limits.BLOCK_BYTES
+    assert max(block.arrow.nbytes for block in blocks) <= BLOCK_BYTES
 
 
 WRITERS = {
@@ -116,8 +120,8 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_file_is_never_held_whole(table, monkeypatch, name):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 2**14)
-    monkeypatch.setattr(limits, "BLOCK_CHARACTERS", 2**16)
+    monkeypatch.setattr(part, "BLOCK_CHARACTERS", 2**16)
+    monkeypatch.setattr(files, "ENCODING_BYTES", 2**16)
     content = WRITERS[name]({"text": ['"a"' + "b" * 10000] * 1500}).encode()
     tracemalloc.start()
     try:
@@ -127,3 +131,11 @@ def test_a_file_is_never_held_whole(table, monkeypatch, name):
         assert tracemalloc.get_traced_memory()[1] < len(content) / 2
     finally:
         tracemalloc.stop()
+
+
+def test_finding_each_column_of_a_wide_table_does_not_compare_every_pair(table, monkeypatch):
+    names, compared = ["text", *(f"c{place}" for place in range(4000))], []
+    found = table("a.csv", delimited(columns={name: ["1"] * 20 for name in names}))
+    monkeypatch.setattr("batchloom.cli.data.table.plain", lambda name: compared.append(name) or name.lower())
+    assert [found.named(name.upper(), "--keep") for name in names] == names
+    assert len(compared) <= 2 * len(names)

@@ -1,9 +1,10 @@
 import pytest
 
 from batchloom import BatchError
+from batchloom.cli.data import files
 from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.sources import open_table
-from tests.cli.data.samples import columns_of
+from tests.cli.data.samples import columns_of, short
 
 LINES = ["NA", 'Well, "no", she said', "007", "# café\tnoir", "a\u2028b"]
 TAGGED = {
@@ -90,3 +91,53 @@ def test_wnut_loses_no_hashtag(public_data):
     file = public_data / "wnut17/dev.conll"
     tokens = [line.split("\t")[0] for line in file.read_text("utf-8").split("\n") if line]
     assert [token for row in columns_of(open_table([str(file)], Dialect()))["tokens"] for token in row] == tokens
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "line", ["watched\u200bwas", "à vendre", "wait…", "<meta charset='cp1252'>é", "漢" * 3000, "😀" * 3000], ids=short
+)
+def test_unicode_is_never_taken_for_another_encoding(read, encoding, line):
+    assert read("a.txt", f"{line}\nend\n".encode(encoding)) == {"text": [line, "end"]}
+
+
+def test_an_ascii_file_gets_no_notice(read, capsys):
+    assert read("a.txt", "1 +AGE- ~{2~}\n") == {"text": ["1 +AGE- ~{2~}"]}
+    assert not capsys.readouterr().err
+
+
+def test_a_western_file_with_several_accented_lines_is_read(read):
+    lines = ["Vélo à vendre", "Très bien, à bientôt", "plain", "perché è così", "größer", "It\u2019s £5"]
+    assert read("a.txt", "\n".join(lines).encode("cp1252")) == {"text": lines}
+
+
+@pytest.mark.parametrize("word", ["café", "déjà", "à", "£5", "Ångström", "naïve"])
+def test_english_with_one_accent_is_windows_1252(read, word):
+    lines = ["the film was long and the plot was thin"] * 200 + [f"a {word} scene"]
+    assert read("a.txt", "\n".join(lines).encode("cp1252")) == {"text": lines}
+
+
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [("こんにちは", "shift-jis"), ("这部电影很好看", "gbk"), ("정말 좋은 영화", "euc-kr"), ("Фильмы", "cp1251")],
+)
+def test_another_script_needs_the_flag(read, line, encoding):
+    content = f"text,label\n{line},1\n".encode(encoding)
+    with pytest.raises(BatchError, match="--encoding"):
+        read("a.csv", content)
+    assert read("a.csv", content, encoding=encoding)["text"] == [line]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_across_the_end_of_the_sample_is_utf8(read, monkeypatch, shift):
+    monkeypatch.setattr(files, "ENCODING_BYTES", 1000)
+    text = "é" + "a" * (995 + shift) + "漢a"
+    assert read("a.txt", text) == {"text": [text]}
+
+
+def test_past_the_sample_an_ascii_file_is_utf8(read, monkeypatch):
+    monkeypatch.setattr(files, "ENCODING_BYTES", 1000)
+    text = "plain\n" * 5000 + "café\n"
+    assert read("a.txt", text)["text"][-1] == "café"
+    with pytest.raises(BatchError, match=r"line 5001: .*--encoding"):
+        read("a.txt", text.encode("cp1252"))

@@ -11,15 +11,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from batchloom.cli.data import arrow_batches
-from batchloom.cli.data.block import Block
-from batchloom.cli.data.formats import FORMATS
-from batchloom.cli.data.options import Dialect
-from batchloom.cli.data.part import Part
+from batchloom.cli.data import columnar
+from batchloom.cli.data.options import FORMATS, Dialect
+from batchloom.cli.data.part import Block, Part
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError
+
+
+class NotFoundError(BatchError):
+    """`name` is neither a path nor a data set on the hub."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name} {problem}")
+        self.name = name
 
 
 def _how_to_name_files(folder: Path) -> str:
@@ -78,7 +82,7 @@ def from_hub(name: str, dialect: Dialect) -> Part:
     try:
         datasets = importlib.import_module("datasets")
     except ImportError:
-        raise BatchError(f"{name} is not there. If it is a hub data set, first run: pip install datasets") from None
+        raise NotFoundError(name, "is not there. If it is a hub data set, first run: pip install datasets") from None
     if not sys.stderr.isatty():
         datasets.disable_progress_bars()
     # Before version 4 a data set could bring code, and `datasets` would offer to run it.
@@ -86,21 +90,18 @@ def from_hub(name: str, dialect: Dialect) -> Part:
     try:
         loaded: Any = datasets.load_dataset(name, dialect.subset, split=dialect.split, **options)
     except Exception as error:  # The hub, the network and each file format raise types of their own.
-        raise BatchError(
-            f"{name} is not a path here, and did not load from the hub: {' '.join(str(error).split())[:400]} "
-            "Check the name, --subset and --split."
+        raise NotFoundError(
+            name,
+            f"is not a path here, and did not load from the hub: {' '.join(str(error).split())[:400]} "
+            "Check the name, --subset and --split.",
         ) from None
     if isinstance(loaded, Mapping):
         loaded = loaded[split := _choose_split(name, list(map(str, loaded)), None)]
         note(f"{name}: taking its one split, {split!r}.")
-    schema = arrow_batches.plain_schema(loaded.features.arrow_schema, name)
+    schema = loaded.features.arrow_schema
 
     def blocks(most_rows: int) -> Iterator[Block]:
-        start = 0
-        for rows in loaded.with_format("arrow").iter(most_rows):
-            for batch in rows.select(schema.names).to_batches():
-                for piece, _ in arrow_batches.pieces(arrow_batches.as_plain(batch, schema), name, start):
-                    yield Block(name, "row", range(start + 1, start + len(piece) + 1), arrow=pa.table(piece))
-                    start += len(piece)
+        tables = (rows.select(schema.names) for rows in loaded.with_format("arrow").iter(most_rows))
+        return columnar.blocks_of((batch for rows in tables for batch in rows.to_batches()), schema, name)
 
-    return Part(name, schema.names, len(loaded), blocks, arrow_batches.class_names(loaded.features.arrow_schema))
+    return Part(name, columnar.plain_schema(schema, name).names, len(loaded), blocks, columnar.class_names(schema))

@@ -5,13 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import PurePath
 
-from batchloom.cli.data.cells import DELIMITERS, sample_lines, sample_records, usual_width
-from batchloom.cli.data.conll import looks_like_conll
-from batchloom.cli.data.decoding import Text
+from batchloom.cli.data.delimited import DELIMITERS, sample_records, usual_width
 from batchloom.cli.data.files import DataFile
-from batchloom.cli.data.formats import FORMATS
 from batchloom.cli.data.names import are_names, is_name, usual_names
-from batchloom.cli.data.options import Dialect
+from batchloom.cli.data.options import FORMATS, Dialect
+from batchloom.cli.data.text_files import looks_like_conll
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
 
@@ -23,15 +21,17 @@ _NOT_READ = {
     rb"(?s:.{257})ustar[\x00 ][0 ]": "a tar archive. Unpack it",
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with: git lfs pull",
 }
+_ANY_JSON = r'\[\s*[\[{"\]]|\{\s*["}]'
+_JSON_OBJECT = r'(\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:'  # Stricter, since a line of prose may start with a bracket.
 
 
 def find_format(file: DataFile, dialect: Dialect) -> str:
     for first_bytes, what in _NOT_READ.items():
-        if re.match(first_bytes, file.head):
+        if re.match(first_bytes, file.first_bytes):
             raise BatchError(f"{file.name} is {what}.")
     if dialect.format is not None:
         return dialect.format
-    if known := [name for name, format_ in FORMATS.items() if file.head.startswith(format_.first_bytes)]:
+    if known := [name for name, format_ in FORMATS.items() if file.first_bytes.startswith(format_.first_bytes)]:
         return known[0]
     ending = PurePath(re.sub(r"\.gz(ip)?$", "", file.name.lower())).suffix
     named = next((name for name, format_ in FORMATS.items() if ending in format_.endings), None)
@@ -39,44 +39,33 @@ def find_format(file: DataFile, dialect: Dialect) -> str:
         return named
     if dialect.delimiter or dialect.header_line or dialect.quotes is not None:
         return "tsv" if named == "tsv" else "csv"
-    text = Text(file, dialect.encoding)
-    found = _by_content(text, named, dialect)
+    found = _by_content(file, named, dialect)
     if found != named:
         note(f"{file.name}: reading it as {found}. If that is wrong, pass --format.")
     if found == "text":
-        _warn_of_tabs(text)
+        _warn_of_tabs(file)
     return found
 
 
-def _warn_of_tabs(text: Text) -> None:
-    rows = [line.strip().split("\t") for line in sample_lines(text) if line.strip()]
+def _warn_of_tabs(file: DataFile) -> None:
+    rows = [line.strip().split("\t") for line in file.first_lines() if line.strip()]
     if len(widths := set(map(len, rows))) != 1 or widths == {1}:
         return
     sizes = [sum(map(len, cells)) for cells in zip(*rows, strict=True)]
     names = ["label" if len(sizes) == 2 else f"column{place + 1}" for place in range(min(len(sizes), 20))]
     names[sizes.index(max(sizes[:20]))] = "text"
     note(
-        f"warning: {text.name}: each of the first lines has {count(len(sizes) - 1, 'tab')}, but is read as one text. "
+        f"warning: {file.name}: each of the first lines has {count(len(sizes) - 1, 'tab')}, but is read as one text. "
         f"If they part columns, pass --format tsv --column-names {','.join(names)}; if not, --format text."
     )
 
 
-def _by_content(text: Text, named: str | None, dialect: Dialect) -> str:
-    try:
-        lines = [line[: 2**16] for line in sample_lines(text)]
-    except BatchError:
-        if named is None and text.start().lstrip().startswith(("[", "{")):
-            return "json"  # A whole document on one line may be longer than any row.
-        raise
-    start = "".join(lines[:100]).lstrip()
-    if named != "tsv" and re.match(
-        r'(\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:' if named else r'\[\s*[\[{"\]]|\{\s*["}]', start
-    ):
-        return (
-            "jsonl"
-            if start[0] == "{" and start.partition("\n")[0].rstrip().endswith("}") and start.count("\n") > 1
-            else "json"
-        )
+def _by_content(file: DataFile, named: str | None, dialect: Dialect) -> str:
+    start = file.first_text.lstrip()
+    if named != "tsv" and re.match(_JSON_OBJECT if named else _ANY_JSON, start):
+        has_whole_lines = start[0] == "{" and start.partition("\n")[0].rstrip().endswith("}") and start.count("\n") > 1
+        return "jsonl" if has_whole_lines else "json"
+    lines = [line[: 2**16] for line in file.first_lines()]
     if looks_like_conll(lines):
         return "conll"
     if named == "tsv":
@@ -96,7 +85,7 @@ def _by_content(text: Text, named: str | None, dialect: Dialect) -> str:
         could_be_table = could_be_table or is_even
     if named is None and could_be_table:
         raise BatchError(
-            f"{text.where(1)}: cannot tell the format: these could be lines of text, or a table with no header. "
+            f"{file.where(1)}: cannot tell the format: these could be lines of text, or a table with no header. "
             "Pass --format text, or --column-names."
         )
     return "csv" if named is None and usual_names([start.partition("\n")[0]]) else "text"

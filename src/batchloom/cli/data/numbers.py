@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from batchloom.cli.data import limits
-from batchloom.cli.data.part import Part
+from batchloom.cli.data.part import Part, block_rows
 
 _NUMBER = {
     mark: re.compile(
@@ -53,7 +52,7 @@ def decimal_marks(part: Part) -> set[str]:
 
 
 def _short_texts(part: Part) -> Iterator[str]:
-    for block in part.blocks(limits.block_rows(len(part.columns))):
+    for block in part.blocks(block_rows(len(part.columns))):
         for name in part.columns:
             if block.arrow is None or block.arrow[name].type in (pa.string(), pa.large_string()):
                 yield from (cell for cell in block.column(name) if isinstance(cell, str) and len(cell) <= _LONGEST)

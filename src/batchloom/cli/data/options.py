@@ -1,14 +1,32 @@
-"""The flags that say how to read the data. `--help` imports this, so it imports nothing heavy."""
+"""The formats, and the flags that say how to read the data. `--help` imports this, so it imports nothing heavy."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from batchloom.cli.data.formats import FORMATS
 from batchloom.cli.flags import with_flags
 from batchloom.core.errors import BatchError
 
+
+class Format(NamedTuple):
+    """A new format is one entry in `FORMATS`, and a module of this package with `read(file, dialect) -> Part`."""
+
+    module: str  # Named by text so that `--help` need not import it.
+    endings: tuple[str, ...]
+    first_bytes: tuple[bytes, ...] = ()
+
+
+FORMATS = {
+    "csv": Format("delimited", (".csv",)),
+    "tsv": Format("delimited", (".tsv", ".tab")),
+    "json": Format("json_files", (".json",)),
+    "jsonl": Format("json_files", (".jsonl", ".ndjson", ".jsonlines")),
+    "parquet": Format("columnar", (".parquet", ".pq"), (b"PAR1\x15",)),
+    "arrow": Format("columnar", (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1\0\0", b"\xff\xff\xff\xff")),
+    "text": Format("text_files", (".txt", ".text", ".raw")),
+    "conll": Format("text_files", (".conll", ".conllu", ".iob", ".iob2", ".bio")),
+}
 _MARKS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "point": "."}
 
 
@@ -38,6 +56,10 @@ class Dialect:
         format_ = next((name for name, known in FORMATS.items() if f".{format_}" in known.endings), format_)
         if format_ is not None and format_ not in FORMATS:
             raise BatchError(f"--format takes one of {', '.join(FORMATS)}, but got {self.format!r}.")
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise BatchError(f"there is no text encoding {self.encoding!r}. Correct --encoding.") from None
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n\0'):
             raise BatchError(f"--delimiter takes one character, or the word tab or space, but got {delimiter!r}.")
         if decimal not in (None, ".", ","):

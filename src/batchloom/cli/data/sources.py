@@ -15,11 +15,10 @@ from typing import BinaryIO
 from batchloom.cli.data import data_sets
 from batchloom.cli.data.detection import find_format
 from batchloom.cli.data.files import CHUNK_BYTES, DataFile
-from batchloom.cli.data.formats import FORMATS
-from batchloom.cli.data.options import Dialect
+from batchloom.cli.data.options import FORMATS, Dialect
 from batchloom.cli.data.part import Part
 from batchloom.cli.data.table import Table
-from batchloom.cli.terminal import note
+from batchloom.cli.terminal import warning
 from batchloom.core.errors import BatchError, count
 
 
@@ -38,7 +37,7 @@ def open_table(names: Sequence[str], dialect: Dialect) -> Table:
         raise BatchError(f"{title} {'has' if len(names) == 1 else 'have'} no rows.")
     for part in parts:
         if not (part.rows and part.columns):
-            note(f"warning: {part.name} has no rows.")
+            warning(f"{part.name} has no rows.")
     return Table(title, filled, dialect.decimal)
 
 
@@ -52,42 +51,40 @@ def _parts(name: str, dialect: Dialect) -> Iterator[Part]:
     if name == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise BatchError("- reads standard input, but nothing is piped in. Pipe the data in, or name a file.")
-        yield _read(_spool("standard input", sys.stdin.buffer), dialect)
+        yield _read_pipe("standard input", sys.stdin.buffer, dialect)
         return
     path = Path(name)
     try:
         mode = path.stat().st_mode if name else 0
-        if stat.S_ISFIFO(mode):
-            with path.open("rb") as stream:
-                file = _spool(name, stream)
+        pipe = path.open("rb") if stat.S_ISFIFO(mode) else None
     except (FileNotFoundError, NotADirectoryError):
         if not data_sets.is_hub_name(name):
-            raise BatchError(f"{name} is not there. Check the path, or write a hub data set as OWNER/NAME.") from None
-        mode = None
+            problem = "is not there. Check the path, or write a hub data set as OWNER/NAME."
+            raise data_sets.NotFoundError(name, problem) from None
+        yield data_sets.from_hub(name, dialect)
+        return
     except (OSError, ValueError) as error:
         raise BatchError(f"{name} cannot be read: {getattr(error, 'strerror', error)}. Check the path.") from None
-    if mode is None:
-        yield data_sets.from_hub(name, dialect)
+    if pipe is not None:
+        with pipe:
+            yield _read_pipe(name, pipe, dialect)
     elif stat.S_ISDIR(mode):
         yield from (_read(DataFile(str(file), file), dialect) for file in data_sets.saved_files(path, dialect))
-    elif stat.S_ISREG(mode) or stat.S_ISFIFO(mode):
-        yield _read(DataFile(name, path) if stat.S_ISREG(mode) else file, dialect)
+    elif stat.S_ISREG(mode):
+        yield _read(DataFile(name, path, dialect.encoding), dialect)
     else:
         raise BatchError(f"{name!r} is not a file, a pipe or a folder. Check the path.")
 
 
-def _spool(name: str, stream: BinaryIO) -> DataFile:
+def _read_pipe(name: str, stream: BinaryIO, dialect: Dialect) -> Part:
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise BatchError(f"{name} is a pipe, of which each process would get only a piece. Save the data to a file.")
-    return DataFile.spooled(name, iter(lambda: stream.read(CHUNK_BYTES), b""))
+    return _read(DataFile.temporary(name, iter(lambda: stream.read(CHUNK_BYTES), b""), dialect.encoding), dialect)
 
 
 def _read(file: DataFile, dialect: Dialect) -> Part:
-    if not file.head:
+    if not file.first_bytes:
         return Part(file.name, [], 0, lambda _: iter(()))
-    if file.is_gzip:
-        for _ in file.chunks():  # Unpacking is far quicker than parsing, so a bomb or a cut end is refused at once.
-            pass
     format_ = find_format(file, dialect)
     reader = importlib.import_module(f"{__package__}.{FORMATS[format_].module}")
     part: Part = reader.read(file, replace(dialect, format=format_))

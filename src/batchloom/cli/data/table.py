@@ -9,12 +9,10 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from batchloom.cli.data import limits, numbers
-from batchloom.cli.data.block import Block
-from batchloom.cli.data.names import plain
-from batchloom.cli.data.nested import inside, names_inside
-from batchloom.cli.data.part import Part
-from batchloom.cli.terminal import note
+from batchloom.cli.data import numbers
+from batchloom.cli.data.names import inside, names_inside, plain
+from batchloom.cli.data.part import Block, Part, block_rows, check_columns
+from batchloom.cli.terminal import warning
 from batchloom.core.errors import BatchError, count
 
 __all__ = ["Block", "Table"]
@@ -28,7 +26,10 @@ class Table:
     def __init__(self, name: str, parts: Sequence[Part], decimal: str | None = None) -> None:
         self.name, self._parts, self._decimal = name, parts, decimal
         self.columns, self._renames = _join_columns(parts)
-        limits.check_columns(len(self.columns), name)
+        check_columns(len(self.columns), name)
+        self._places: dict[str, list[int]] = {}  # By plain name, so that a look-up does not visit every column.
+        for place, column in enumerate(self.columns):
+            self._places.setdefault(plain(column), []).append(place)
         self._last: Block | None = None
         self._nested: dict[str, tuple[str, list[str]]] = {}
 
@@ -84,7 +85,8 @@ class Table:
 
     def named(self, name: str, flag: str) -> str:
         """The column with this name, exactly or else apart from capitals and spacing. Dots reach inside one."""
-        found = [name] if name in self.columns else self._like([name])
+        alike = self._like([name])
+        found = [name] if name in alike else alike
         if not found and self.reaches(name):
             return name
         if len(found) != 1:
@@ -128,11 +130,11 @@ class Table:
         return bool(self._like([name]))
 
     def _like(self, names: Sequence[str]) -> list[str]:
-        wanted = set(map(plain, names))
-        return [column for column in self.columns if plain(column) in wanted]
+        places = {place for name in names for place in self._places.get(plain(name), ())}
+        return [self.columns[place] for place in sorted(places)]
 
     def _blocks_of(self, part: Part, start: int) -> Iterator[Block]:
-        for block in part.blocks(limits.block_rows(len(self.columns))):
+        for block in part.blocks(block_rows(len(self.columns))):
             block.start, block.columns, block.nested = start, self.columns, self._nested
             start += len(block)
             yield block
@@ -163,5 +165,5 @@ def _join_columns(parts: Sequence[Part]) -> tuple[list[str], list[dict[str, str]
     for part, renamed in zip(parts, renames, strict=True):
         own = {*part.columns, *renamed.values()}
         if lacking := [name for name in columns if name not in own]:
-            note(f"warning: {part.name} lacks {count(len(lacking), 'column')} that other files have: {lacking[:5]}.")
+            warning(f"{part.name} lacks {count(len(lacking), 'column')} that other files have: {lacking[:5]}.")
     return list(columns), renames

@@ -14,7 +14,7 @@ import typer
 
 from batchloom.batching.batch import Batch
 from batchloom.cli.columns import TEXTS, as_list, choose_texts, text_problem, texts_of
-from batchloom.cli.data.nested import how_to_fix
+from batchloom.cli.data.names import how_to_fix
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import ModelError, RowError
 from batchloom.cli.models import token_limit

@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from batchloom.cli.data.nested import how_to_fix
+from batchloom.cli.data.names import how_to_fix
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import RowError
 from batchloom.cli.terminal import note, warning

@@ -16,7 +16,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.batching.tags import align_tags
 from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, holds_words, refuse_word_rows, text_problem
-from batchloom.cli.data.nested import how_to_fix
+from batchloom.cli.data.names import how_to_fix
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError, RowError
 from batchloom.cli.report import tables

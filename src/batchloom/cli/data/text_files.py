@@ -1,48 +1,61 @@
-"""CoNLL columns: a token on each line, and a blank line after each sentence. A sentence is one row."""
+"""Plain text, in which a row is a line, and CoNLL, in which it is a sentence: a token a line, up to a blank one."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from batchloom.cli.data import limits
-from batchloom.cli.data.cells import sample_lines, usual_width
-from batchloom.cli.data.decoding import Text
-from batchloom.cli.data.files import DataFile
+from batchloom.cli.data.delimited import usual_width
+from batchloom.cli.data.files import ROW_CHARACTERS, DataFile
 from batchloom.cli.data.names import usual_names
 from batchloom.cli.data.options import Dialect
-from batchloom.cli.data.part import Part, Record, Skipped, part_of_records
+from batchloom.cli.data.part import MAX_COLUMNS, Part, Record, Skipped, filled_lines, part_of_records
 from batchloom.cli.terminal import note
 from batchloom.core.errors import BatchError, count
 
+SENTENCE_TOKENS = 2**18
 _TAG = re.compile(r"O|[BIESLU]-\S+|[BI]")
 _CONLL_U = ["ids", "tokens", "lemmas", "tags", "xpos", "feats", "heads", "deprels", "deps", "misc"]
-_MOST = limits.COLUMNS  # One cell more is enough to refuse a line.
+_MOST = MAX_COLUMNS  # One cell more is enough to refuse a line.
 # A line's number, its length and its cells.
 Sentence = list[tuple[int, int, list[str]]]
 
 
 def read(file: DataFile, dialect: Dialect) -> Part:
-    text = Text(file, dialect.encoding)
-    lines = sample_lines(text)
+    return _read_conll(file, dialect) if dialect.format == "conll" else _read_lines(file, dialect)
+
+
+def _read_lines(file: DataFile, dialect: Dialect) -> Part:
+    column, *others = dialect.names or ["text"]
+    if others:
+        raise BatchError(f"{file.name} is read as text, which has one column. Correct --column-names or --format.")
+
+    def rows(skipped: Skipped) -> Iterator[Record]:
+        return ((number, len(line), {column: line.strip()}) for number, line in filled_lines(file.lines(), skipped))
+
+    return part_of_records(file, rows)
+
+
+def _read_conll(file: DataFile, dialect: Dialect) -> Part:
+    lines = file.first_lines()
     delimiter = dialect.delimiter or _find_delimiter(lines)
-    sample = list(_sentences(text.name, lines, delimiter, Skipped()))
+    sample = list(_sentences(file.name, lines, delimiter, Skipped()))
     names = dialect.names or _name_columns(sample)
     if not dialect.names and names not in (["tokens"], ["tokens", "tags"]):
         note(f"{file.name}: taking the columns as {','.join(names)}. If that is wrong, pass --column-names.")
 
     def rows(skipped: Skipped) -> Iterator[Record]:
-        for sentence in _sentences(text.name, text.lines(), delimiter, skipped):
+        for sentence in _sentences(file.name, file.lines(), delimiter, skipped):
             for number, _, cells in sentence:
                 if len(cells) != len(names):
                     raise BatchError(
-                        f"{text.where(number)}: {count(len(cells), 'column')}, but there should be {len(names)} "
+                        f"{file.where(number)}: {count(len(cells), 'column')}, but there should be {len(names)} "
                         f"({','.join(names[:12])}). Fix the line, or set --delimiter, --column-names or --format."
                     )
             columns = map(list, zip(*(cells for _, _, cells in sentence), strict=True))
             yield sentence[0][0], sum(size for _, size, _ in sentence), dict(zip(names, columns, strict=True))
 
-    return part_of_records(file.name, rows)
+    return part_of_records(file, rows)
 
 
 def looks_like_conll(lines: Sequence[str]) -> bool:
@@ -90,10 +103,10 @@ def _sentences(name: str, lines: Iterable[str], delimiter: str, skipped: Skipped
         else:
             sentence.append((number, len(line), cells))
             size, is_first = size + len(line), False
-            if len(sentence) > limits.SENTENCE_TOKENS or size > limits.ROW_CHARACTERS:
+            if len(sentence) > SENTENCE_TOKENS or size > ROW_CHARACTERS:
                 raise BatchError(
-                    f"{name}, line {sentence[0][0]}: a sentence has more than {limits.SENTENCE_TOKENS:,} tokens or "
-                    f"{limits.ROW_CHARACTERS:,} characters, which is the limit. Put a blank line after each sentence."
+                    f"{name}, line {sentence[0][0]}: a sentence has more than {SENTENCE_TOKENS:,} tokens or "
+                    f"{ROW_CHARACTERS:,} characters, which is the limit. Put a blank line after each sentence."
                 )
     if sentence:
         yield sentence
