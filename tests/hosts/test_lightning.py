@@ -167,8 +167,11 @@ def test_evaluation_in_half_precision(precision):
 
 
 class Stream:
+    def __init__(self, rows=None):
+        self.rows = rows or token_rows(range(4, 20))
+
     def __iter__(self):
-        return iter(token_rows(range(4, 20)))
+        return iter(self.rows)
 
 
 @pytest.mark.parametrize("rows", [list(Stream()), Stream()], ids=["list", "stream"])
@@ -308,20 +311,24 @@ class LeakingLate(lightning.LightningModule):
         return leaking_late(None, batch)
 
 
-def _predict_with_a_late_leak(rank, devices, out):
+def _predict_with_a_late_leak(rank, devices, out, form):
     os.environ.update({"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": "2"} if devices > 1 else {})
     evaluation, ddp = Evaluation(out=out), {"strategy": "ddp", "plugins": [LightningEnvironment()]}
     with pytest.warns(bl.BatchWarning, match="batching changes"):
         made = trainer(evaluation, devices=devices, **(ddp if devices > 1 else {}))
-        made.predict(LeakingLate(), DataModule(predict=wide_rows_last(200), batch_size=20))
+        made.predict(LeakingLate(), DataModule(predict=form(wide_rows_last(200)), batch_size=20))
     return evaluation.results.padded("logits")[:, 0].tolist()
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("stores", [False, True])
-def test_a_late_failure_redoes_the_earlier_batches(devices, stores, tmp_path):
+@pytest.mark.parametrize(("stores", "form"), [(False, list), (True, list), (False, Stream)])
+def test_a_late_failure_redoes_the_earlier_batches(devices, stores, form, tmp_path):
     out = tmp_path if stores else None
-    found = on_ranks(2, _predict_with_a_late_leak, 2, out) if devices > 1 else [_predict_with_a_late_leak(0, 1, out)]
+    found = (
+        on_ranks(2, _predict_with_a_late_leak, 2, out, form)
+        if devices > 1
+        else [_predict_with_a_late_leak(0, 1, out, form)]
+    )
     assert found == [[len(row["input_ids"]) for row in wide_rows_last(200)]] * devices
 
 

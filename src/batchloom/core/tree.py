@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -31,15 +32,21 @@ def is_under(path: Path, name: str) -> bool:
 
 def split_containers(path: Path, node: Any) -> Children:
     """The children of a mapping, dataclass, tuple or list. Anything else, and an empty container, is a leaf."""
+    if not _is_container(type(node)):  # type: ignore[arg-type]
+        return None
     if isinstance(node, Mapping):
         return list(node.items()) or None
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return list(zip(getattr(node, "_fields"), node, strict=True)) or None  # noqa: B009
     if isinstance(node, (list, tuple)):
         return [(Index(index), child) for index, child in enumerate(node)] or None
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)] or None
-    return None
+    return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)] or None
+
+
+@functools.lru_cache(256)
+def _is_container(kind: type) -> bool:
+    """By type, since asking each tensor whether it is a mapping or a dataclass takes most of a walk's time."""
+    return issubclass(kind, (Mapping, list, tuple)) or dataclasses.is_dataclass(kind)
 
 
 def walk(tree: Any, split: Split = split_containers, path: Path = ()) -> Iterator[tuple[Path, Any]]:

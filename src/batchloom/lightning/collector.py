@@ -39,7 +39,8 @@ from batchloom.running.scoring.metrics import Metrics
 
 # Ranks take equal numbers of steps, so they can meet after this many to hand their rows round.
 _BATCHES_A_WINDOW = 64
-# Batches are set aside in case a check fails. Past this many numbers, they move from memory to a file.
+# Batches whose rows cannot be fetched again are set aside in case a check fails.
+# Past this many numbers, they move from memory to a file.
 _NUMBERS_HELD = 2**23
 
 
@@ -61,7 +62,7 @@ class Collector:
         transfer = Transfer(module.device, input_dtype(trainer))
         self._executor = ForwardExecutor(ModelInfo.of(module), info, options, self._step, transfer)
         self._recording, self._numbers_held = Recording(), 0
-        self._ready: list[tuple[Any, Any]] = []
+        self._ready: list[tuple[Any, ...]] = []
         self._rows = self._batches = 0
 
     def open(self, metrics: Mapping[str, Any] | None, out: Path | None, overwrite: bool) -> None:
@@ -84,42 +85,50 @@ class Collector:
         if any(placement.left for placement in batch.known_placements.values()):
             self._loop.ladder.go_down(ALONE.name, "padding on the left (padding_side=) moves a row's tokens")
         if batch.weight:
-            self._record(batch)
-            self._ready = [(_identity(batch), outputs)]
-            self._run(batch)
+            self._ready = [(batch.row_ids, _shapes(batch), outputs)]
+            if self._executor.options.check and self._source is not None:
+                self._recording.add(batch.row_ids)
+            elif self._executor.options.check:
+                self._recording.add(batch.copy())
+                self._numbers_held += sum(shape.numel() for shape in self._ready[0][1])
+            self._run(self._prepared(batch))
             self._ready = []
         # Often at first, so that an early failure is cured while its batches are still in memory.
         if self._batches % _BATCHES_A_WINDOW == 0 or self._batches.bit_count() == 1:
             self._end_window()
 
-    def _record(self, batch: Batch) -> None:
-        if self._executor.options.check:
-            self._recording.add(batch.copy())
-            self._numbers_held += sum(leaf.numel() for _, leaf in walk(batch) if torch.is_tensor(leaf))
+    def _prepared(self, batch: Batch | list[int]) -> PreparedBatch:
+        """From a batch, or from the ids of rows that can be fetched again."""
+        if isinstance(batch, list):
+            return Origin(self._preparer, Fetched(batch, []), self._source).prepare(range(len(batch)))
+        prepared, rows = (
+            PreparedBatch(batch, {}, may_cut="given_rows" not in vars(batch)),
+            vars(batch).get("given_rows"),
+        )
+        if rows is None and self._source is None:
+            return prepared
+        fetched = Fetched(prepared.row_ids, rows or [])
+        return prepared.coming_from(Origin(self._preparer, fetched, self._source if rows is None else None))
 
-    def _run(self, batch: Batch) -> None:
-        prepared = PreparedBatch(batch, {})
-        if "given_rows" in vars(batch):
-            rows = vars(batch)["given_rows"]
-            fetched, prepared.may_cut = Fetched(prepared.row_ids, rows or []), False
-            prepared.coming_from(Origin(self._preparer, fetched, self._source if rows is None else None))
+    def _run(self, batch: PreparedBatch) -> None:
         if not self._loop.is_in_doubt:
             with self._trainer.precision_plugin.forward_context():
-                self._loop.add(prepared)
+                self._loop.add(batch)
 
     def _end_window(self) -> None:
         self._loop.drain()
         while not self._loop.end_window():
             for batch in self._recording:
-                self._run(batch.copy())
+                self._run(self._prepared(batch.copy()))
             self._loop.drain()
         if self._numbers_held > _NUMBERS_HELD:
             self._recording.spill()
             self._numbers_held = 0
 
     def _step(self, module: Any, batch: Batch) -> Any:
-        if self._ready and (ready := self._ready.pop())[0] == _identity(batch):
-            outputs = ready[1]
+        # The same rows with other padding have other outputs.
+        if self._ready and (ready := self._ready.pop())[:2] == (batch.row_ids, _shapes(batch)):
+            outputs = ready[2]
         elif not _can_run_alone(self._trainer.strategy):
             raise BatchError(
                 "under a sharded strategy, one rank cannot run a step again. Declare every output with axes=, pass "
@@ -163,9 +172,8 @@ class _WithHooks(Preparer):
         return hook("on_after_batch_transfer")(batch, self._index).to("cpu"), columns
 
 
-def _identity(batch: Batch) -> Any:
-    """The same rows with other padding have other outputs."""
-    return batch.row_ids, [leaf.shape for _, leaf in walk(batch) if torch.is_tensor(leaf)]
+def _shapes(batch: Batch) -> list[torch.Size]:
+    return [leaf.shape for _, leaf in walk(batch) if torch.is_tensor(leaf)]
 
 
 class _SomeRows(Keeper):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -69,7 +70,7 @@ class Rows:
     is_coarse: bool = False
     alone: dict[int, RowValues] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def row_ids(self) -> list[int]:
         return self.chunk.row_ids.tolist()  # type: ignore[no-any-return]
 

@@ -7,7 +7,6 @@ is due for any batch that spans others. One short row, padded to the widest batc
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -62,11 +61,12 @@ class Check:
             return False
         sizes = _row_sizes(batch)
         self._note_shortest(batch, sizes)
-        if (len(batch) == 1 and not batch.axes.padded_groups) or (window and sizes.max() > window[0]):
+        largest = int(sizes.max())
+        if (len(batch) == 1 and not batch.axes.padded_groups) or (window and largest > window[0]):
             return False  # Such rows run alone.
-        self._allowance += _SHARE * int(sizes.sum())
-        is_affordable = self._allowance >= sizes.min() + _POSITIONS_A_PASS
-        is_new_range = not self._ranges or (_range_of(sizes) not in self._ranges and is_affordable)
+        self._allowance += _SHARE * largest * len(sizes)
+        is_affordable = self._allowance >= largest + _POSITIONS_A_PASS
+        is_new_range = not self._ranges or (largest.bit_length() not in self._ranges and is_affordable)
         return is_new_range or bool(self._uncovered(batch)) or self._has_larger_unplaced(batch)
 
     def _note_shortest(self, batch: PreparedBatch, sizes: Ints) -> None:
@@ -92,12 +92,16 @@ class Check:
         """
         for cells in rows.outputs.values() if self._index_checks < _MOST_INDEX_CHECKS else ():
             if isinstance(cells, Ragged) and not cells.layout.ndim and cells.values.dtype == torch.int64:
-                positions, values = [batch.row_ids.index(row) for row in rows.row_ids], cells.values.numpy()
+                values, positions = cells.values.numpy(), _positions(batch, rows)
                 for axis, *_ in batch.axes.padded_groups:
                     lengths = batch.axes.lengths(axis)[positions]
-                    if (is_past := (values >= lengths) & (values < batch.axes.widths[axis]) & (lengths > 0)).any():
+                    is_past = values >= lengths
+                    if (
+                        is_past.any()
+                        and (is_past := is_past & (values < batch.axes.widths[axis]) & (lengths > 0)).any()
+                    ):
                         self._index_checks += 1
-                        return positions[int(np.where(is_past, values, -1).argmax())]
+                        return int(positions[np.where(is_past, values, -1).argmax()])
         return None
 
     # Checking.
@@ -109,7 +113,7 @@ class Check:
             return
         if len(results) > 1:  # It was halved for lack of memory, so the parts are what ran.
             for rows in results:
-                part = batch.take([batch.row_ids.index(row) for row in rows.row_ids])
+                part = batch.take(_positions(batch, rows).tolist())
                 if len(part) > 1 or part.axes.padded_groups:
                     self.verify(part, [rows])
             return
@@ -128,7 +132,7 @@ class Check:
                 self._covered[axis] |= _bits(lengths[_smallest(lengths)], width)
         if not self._has_varied and batch.axes.padded_groups and self._pads_rows(batch):
             self._pad_shortest(batch, results, other_amount=True)
-        self._ranges.add(_range_of(sizes))
+        self._ranges.add(int(sizes.max()).bit_length())
         for path, shape in _unplaced_shapes(batch).items():
             largest = self._largest_unplaced.get(path, ())
             self._largest_unplaced[path] = np.maximum(shape, largest) if len(largest) == len(shape) else shape
@@ -299,11 +303,17 @@ def _comparable(batched: Logits, alone: Logits, refilled: Logits) -> tuple[torch
 
 
 def _spans(batch: PreparedBatch) -> dict[InputAxis, tuple[Ints, int]]:
-    """Each padded axis, with the rows' lengths and its width. In a pack, positions go up to the longest row's."""
+    """Each group of padded axes by its first, with the rows' lengths and its width. In a pack, positions go up to the longest row's."""
     axes = batch.axes
     if axes.pack_width is not None:
         return {_TOKENS: (axes.lengths(_TOKENS), int(axes.lengths(_TOKENS).max()))}
-    return {axis: (axes.lengths(axis), axes.widths[axis]) for group in axes.padded_groups for axis in group}
+    return {axis: (axes.lengths(axis), axes.widths[axis]) for axis, *_ in axes.padded_groups}
+
+
+def _positions(batch: PreparedBatch, rows: Rows) -> Ints:
+    """Where in the batch these of its rows lie."""
+    ids = rows.row_ids
+    return np.arange(len(ids)) if ids == batch.row_ids else np.array(list(map(batch.row_ids.index, ids)))
 
 
 def _bits(length: Any, width: int) -> int:
@@ -313,8 +323,9 @@ def _bits(length: Any, width: int) -> int:
 def _row_sizes(batch: PreparedBatch) -> Ints:
     """Each row's number of tokens, or without tokens the size of its largest field."""
     placements = batch.axes.placements
-    counted = [placements[IDS,]] if (IDS,) in placements else placements.values()
-    return functools.reduce(np.maximum, (at.layout.shapes.prod(1) for at in counted), np.zeros(len(batch), np.int64))
+    if (IDS,) in placements:
+        return placements[IDS,].layout.shapes.prod(1)  # type: ignore[no-any-return]
+    return np.max([np.zeros(len(batch), np.int64), *(at.layout.shapes.prod(1) for at in placements.values())], 0)  # type: ignore[no-any-return]
 
 
 def _smallest(sizes: Ints) -> int:
@@ -323,15 +334,11 @@ def _smallest(sizes: Ints) -> int:
     return position if sizes[position] else int(np.where(sizes == 0, sizes.max() + 1, sizes).argmin())
 
 
-def _range_of(sizes: Ints) -> int:
-    return int(sizes.max()).bit_length()
-
-
 def _unplaced_shapes(batch: PreparedBatch) -> dict[Path, tuple[int, ...]]:
     """The shapes, less the first axis, of the tensors in which another collator may have hidden padding."""
     if batch.may_cut:
         return {}
-    known = {*batch.batch.known_placements, *(path for path, _ in _spans(batch))}
+    known = {*batch.batch.known_placements, *(path for group in batch.axes.padded_groups for path, _ in group)}
     tensors = ((path, leaf) for path, leaf in batch.batch.items() if torch.is_tensor(leaf) and leaf.ndim > 1)
     return {(name,): tuple(tensor.shape[1:]) for name, tensor in tensors if (name,) not in known}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -76,21 +76,25 @@ class ForwardExecutor:
             return None
         # A sequence that is all padding (an absent choice, an empty row) gives outputs that mean nothing.
         firsts = tokens.layout.shapes[:, 0]
-        return (firsts if tokens.layout.ndim > 1 else firsts == 0).tolist()  # type: ignore[no-any-return]
+        if tokens.layout.ndim > 1:
+            return firsts.tolist()  # type: ignore[no-any-return]
+        return None if firsts.all() else (firsts == 0).tolist()
 
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:
         """The step's outputs, and the terms of the loss if they are known already. It fills `logits`, if given."""
+        if logits is None:
+            with self._kernels():
+                return self.step(self.model.model, batch.copy()), None
         of_model: dict[int, Logits] = {}
         with self._kernels(), ExitStack() as hooks:
             # A step calls the model, or `generate` calls the one inside. Hooks inside would undo a compilation.
             for module in (self.model.model, self.model.inner)[: 1 if self.model.is_compiled else 2]:
-                if logits is not None and isinstance(module, torch.nn.Module):
+                if isinstance(module, torch.nn.Module):
                     hook = module.register_forward_hook(lambda _, __, made: note_logits(made, batch, of_model))
                     hooks.enter_context(hook)
             returned = self.step(self.model.model, batch.copy())
-        if logits is not None:
-            note_logits(named_outputs(returned).get("logits"), batch, logits)
-            logits.update({} if logits else of_model)
+        note_logits(named_outputs(returned).get("logits"), batch, logits)
+        logits.update({} if logits else of_model)
         return returned, None
 
     # Running a batch.
@@ -122,21 +126,24 @@ class ForwardExecutor:
         wanted.outputs = {}  # Or they would stay on the device until the next batch has started.
 
         def arrived() -> Returned:
-            outputs, terms, logits = wait()
-            return replace(wanted, outputs=outputs, terms=terms, logits=logits)
+            wanted.outputs, wanted.terms, wanted.logits = wait()
+            return wanted
 
         return batch, arrived
 
     def _looking_for_autocast(self, looks: bool) -> AbstractContextManager[Any]:
         """A model may turn autocast on inside its own forward, and still return float32."""
 
+        if not looks:
+            return nullcontext()
+
         def look(*_: Any) -> None:
             self._saw_autocast |= torch.is_autocast_enabled(self.transfer.device.type)
 
         model = self.model.model
-        modules = model.modules() if looks and isinstance(model, torch.nn.Module) and not self.model.is_compiled else ()
+        modules = model.modules() if isinstance(model, torch.nn.Module) and not self.model.is_compiled else ()
         layer = next((module for module in modules if isinstance(module, (torch.nn.Linear, torch.nn.LayerNorm))), None)
-        return ExitStack() if layer is None else layer.register_forward_pre_hook(look)
+        return nullcontext() if layer is None else layer.register_forward_pre_hook(look)
 
     def _finish(self, batch: PreparedBatch, wait: Callable[[], Returned]) -> Rows:
         returned = wait()

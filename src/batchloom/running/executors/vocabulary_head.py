@@ -15,7 +15,7 @@ from batchloom.running.scoring.loss import log_normaliser, log_probabilities
 # On a CPU a tile of logits should stay in the cache. A GPU wants few, large ones.
 _TILE = {"cpu": (1024, 512)}
 _GPU_TILE = (4096, 16384)
-_SAMPLE_POSITIONS = 4
+_SAMPLE_POSITIONS, _LARGEST_LOGIT = 2, 1000
 
 
 class HeadDiffersError(Exception):
@@ -27,8 +27,8 @@ def run_without_head(
 ) -> tuple[dict[str, Any], torch.Tensor]:
     """The outputs of `forward` less the logits, and each position's loss.
 
-    The model still runs its head, on a few positions. Its logits for those must be the head's output to the last bit,
-    which shows for every batch that it does not scale, cap or shift them afterwards.
+    The model gets made-up logits from its head, for a few positions. It must return them to the last bit, which shows
+    for every batch that it does not scale, cap or shift them afterwards.
     """
     scored = targets != IGNORE
     seen: list[torch.Tensor] = []
@@ -37,17 +37,20 @@ def run_without_head(
         if seen or len(inputs) != 1 or inputs[0].shape[:-1] != targets.shape:
             raise HeadDiffersError
         seen.append(inputs[0][scored.to(inputs[0].device)])
-        return ((seen[0] if len(seen[0]) else inputs[0][0])[None, :_SAMPLE_POSITIONS],)
+        # With no positions a plain head costs nothing. With one it would read all its weights.
+        return (inputs[0][:1, : 0 if _is_plain(head) else 1],)
 
-    with (
-        head.register_forward_pre_hook(narrow),
-        head.register_forward_hook(lambda _, __, out: seen.append(out.clone())),
-    ):
+    def make_up(_: nn.Module, __: Any, made: torch.Tensor) -> torch.Tensor:
+        values = torch.linspace(-_LARGEST_LOGIT, _LARGEST_LOGIT, made.shape[-1], device=made.device)
+        seen.append(values.to(made.dtype).repeat(1, _SAMPLE_POSITIONS, 1))
+        return seen[-1].clone()
+
+    with head.register_forward_pre_hook(narrow), head.register_forward_hook(make_up):
         outputs = forward()
     logits = outputs.pop("logits", None)
     if len(seen) != 2 or logits is None or logits.shape != seen[1].shape:
         raise HeadDiffersError
-    if not ((logits == seen[1].to(logits.device)) | logits.isnan()).all():
+    if not (logits == seen[1].to(logits.device)).all():
         raise HeadDiffersError
     found = _log_probabilities(head, seen[0], targets[scored].to(seen[0].device))
     losses = torch.zeros(targets.shape, dtype=found.dtype, device=targets.device)
@@ -55,10 +58,14 @@ def run_without_head(
     return outputs, losses
 
 
+def _is_plain(head: nn.Module) -> bool:
+    """An offloaded, sharded or adapted head has to be called. Only a plain one can be cut by its weights."""
+    return type(head) is nn.Linear and "forward" not in vars(head) and type(head.weight) is nn.Parameter
+
+
 def _log_probabilities(head: nn.Module, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     positions, columns = _TILE.get(states.device.type, _GPU_TILE)
-    # An offloaded, sharded or adapted head has to be called; only a plain one can be cut by its weights.
-    is_plain = type(head) is nn.Linear and "forward" not in vars(head) and type(head.weight) is nn.Parameter
+    is_plain = _is_plain(head)
     size = positions if is_plain else positions // 8
     parts = [torch.zeros(0, device=states.device)]
     for some, wanted in zip(torch.split(states, size), torch.split(targets, size), strict=True):

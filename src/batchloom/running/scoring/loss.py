@@ -88,7 +88,7 @@ def _call(function: LossFunction, returned: Any, batch: Batch) -> tuple[torch.Te
 
 
 def _real_labels(batch: Batch) -> torch.Tensor:
-    labels, placement = batch.placements()[(LABELS,)]
+    labels, placement = batch.placed(LABELS)  # type: ignore[misc]
     if not labels.is_floating_point() and placement.pad == IGNORE:
         return labels != IGNORE
     real = placement.mask()
@@ -141,6 +141,8 @@ def _widen(logits: torch.Tensor) -> torch.Tensor:
 
 def log_normaliser(logits: torch.Tensor) -> torch.Tensor:
     """`logsumexp` of the last axis, a slice at a time, so that no second tensor of the logits' size is made."""
+    if logits.numel() <= _SLICE_ELEMENTS:
+        return _widen(logits).logsumexp(-1)
     slices = torch.split(logits.reshape(-1, logits.shape[-1]), max(_SLICE_ELEMENTS // logits.shape[-1], 1))
     return torch.cat([_widen(part).logsumexp(-1) for part in slices]).view(logits.shape[:-1])
 
