@@ -15,6 +15,7 @@ import batchloom as bl
 from batchloom.running.inputs import recording
 from tests.support import (
     POSITIONS,
+    VOCAB,
     Pooler,
     a_class,
     alone,
@@ -36,6 +37,11 @@ def one_notice(match):
     with pytest.warns(bl.BatchWarning, match=match) as caught:
         yield
     assert [warning.category for warning in caught].count(bl.BatchWarning) == 1
+
+
+def large_model():
+    """It leaves no room for the checks that are optional."""
+    return torch.nn.Linear(2**15, 2**15, device="meta")
 
 
 def step_alone(step, model, rows):
@@ -130,18 +136,21 @@ def test_a_leak_that_spares_lengths_which_fill_a_block_is_found_in_a_large_model
         lengths = batch["attention_mask"].sum(1)
         return torch.clamp((lengths + 3) // 4 * 4, max=batch["input_ids"].shape[1]).float()
 
-    large = torch.nn.Linear(2**15, 2**15, device="meta")  # Which leaves no room for checks that are optional.
     with one_notice("batching changes"):
-        assert bl.evaluate(large, MIXED, step=step, keep="output").padded("output").tolist() == [
-            9,
-            4,
-            17,
-            6,
-            12,
-            5,
-            17,
-            8,
-        ]
+        results = bl.evaluate(large_model(), MIXED, step=step, keep="output")
+    assert results.padded("output").tolist() == [len(row["input_ids"]) for row in MIXED]
+
+
+@pytest.mark.parametrize("start", [20, 40, 55])
+@pytest.mark.parametrize("run", [bl.evaluate, bl.predict])
+def test_a_leak_that_starts_at_some_width_is_found_in_a_large_model(start, run):
+    def step(model, batch):
+        return batch["attention_mask"].sum(1) + 0.5 * (batch["input_ids"].shape[1] > start)
+
+    lengths = [*range(1, 61)] * 2
+    with one_notice("batching changes"):
+        results = run(large_model(), token_rows(lengths), step=step, keep="output", batch_size=7)
+        assert [row["output"].item() for row in results] == [n + 0.5 * (n > start) for n in lengths]
 
 
 def test_a_maximum_over_padding_is_found_though_the_most_padded_rows_are_right():

@@ -1,6 +1,6 @@
 """The transformers trainers, with batchloom's batches and evaluation."""
 
-from batchloom.core.hosts import require
+from batchloom.core.adapters import require
 
 require(__name__, transformers="4.50", accelerate="1.4")
 

@@ -1,4 +1,4 @@
-"""The training loader under a token budget, and its epoch and position as the host resumes it."""
+"""The training loader under a token budget, and its epoch and position as the stock trainer resumes it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from batchloom.core.errors import BatchError, warn
-from batchloom.hf.host import shares_rows_between_ranks
+from batchloom.hf.subclasses import shares_rows_between_ranks
 from batchloom.loading.loader import Loader, loader
 
 _PLAN_FILE = "batchloom_loader.json"
@@ -44,7 +44,7 @@ def training_loader(trainer: Any, rows: Any, collator: Any, is_stream: bool) -> 
 
 
 class Epochs(TrainerCallback):
-    """Tells the loader and the collator the epoch. The host does not, once it has rebuilt a loader to skip batches."""
+    """Tells the loader and the collator the epoch. The stock trainer does not, once it has skipped batches."""
 
     def __init__(self) -> None:
         self.loader: Loader | None = None
@@ -55,7 +55,7 @@ class Epochs(TrainerCallback):
         self.loader, self.collator, self._is_stream = loader, collator, is_stream
 
     def check_resume(self, checkpoint: str) -> None:
-        """The host resumes by a count of batches, which means the same rows only under the same plan."""
+        """The stock trainer resumes by a count of batches, which means the same rows only under the same plan."""
         file = Path(checkpoint) / _PLAN_FILE
         if self.loader is not None and file.is_file():
             self.loader.load_state_dict({**json.loads(file.read_text()), "epoch": 0, "batches_done": 0})
@@ -66,7 +66,7 @@ class Epochs(TrainerCallback):
             )
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # To the host, all steps over a stream count as its first epoch when it resumes.
+        # To the stock trainer, all steps over a stream count as its first epoch when it resumes.
         self._epoch = 0 if self._is_stream else math.floor(state.epoch or 0)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -18,11 +18,11 @@ from batchloom.core.tree import Path, map_leaves
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.hf.arrays import Arrays
-from batchloom.hf.feed import Feed, trial_batch
-from batchloom.hf.generation import HostGenerate
-from batchloom.hf.host import has_own_loss, has_own_step
-from batchloom.hf.scoring import Progress, Relay, Scoring
-from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, HostStep, SmoothedLoss
+from batchloom.hf.columns import TrainerData, trial_batch
+from batchloom.hf.generation import TrainerGenerate
+from batchloom.hf.scoring import Progress, RowsInOrder, Scoring
+from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, SmoothedLoss, TrainerStep
+from batchloom.hf.subclasses import has_own_loss, has_own_step
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.running.api import predict
@@ -48,17 +48,17 @@ class Evaluation:
     def __init__(
         self,
         trainer: Any,
-        feed: Feed,
+        data: TrainerData,
         predicts: bool,
         ignore_keys: list[str] | None,
         generation: Mapping[str, Any] | None,
     ) -> None:
-        self._trainer, self._feed, self._predicts, args = trainer, feed, predicts, trainer.args
-        head = feed.peek(2)
-        self._carried = feed.carried(head[0]) if predicts else []
-        feed.collator = for_validation(feed.collator, ModelInfo.of(trainer.model))
-        self._collator = feed.evaluating(head[0], self._carried)
-        bare = self._collator if isinstance(feed.collator, Collator) else feed.evaluating(head[0], ())
+        self._trainer, self._data, self._predicts, args = trainer, data, predicts, trainer.args
+        head = data.peek(2)
+        self._carried = data.carried(head[0]) if predicts else []
+        data.collator = for_validation(data.collator, ModelInfo.of(trainer.model))
+        self._collator = data.evaluating(head[0], self._carried)
+        bare = self._collator if isinstance(data.collator, Collator) else data.evaluating(head[0], ())
         one = trial_batch(bare, head[:1])
         if one is None or (torch.is_tensor(one.get(IDS)) and len(one[IDS]) != 1):
             raise NotByRowsError("its collator does not give a mapping with one row for each")
@@ -80,9 +80,9 @@ class Evaluation:
         if self._generates and self._generation is None:
             warn("the subclass generates in its own way, so rows are evaluated one at a time.")
             self._options = replace(self._options, max_tokens=None, batch_size=1)
-        is_ours = isinstance(feed.collator, Collator)
-        hidden = [name for name in head[0] if not feed.takes(name)] if is_ours else {*self._carried} - {*one}
-        self._step = HostStep(trainer, feed, hidden, ignore_keys, predicts and self._generation is None)
+        is_ours = isinstance(data.collator, Collator)
+        hidden = [name for name in head[0] if not data.takes(name)] if is_ours else {*self._carried} - {*one}
+        self._step = TrainerStep(trainer, data, hidden, ignore_keys, predicts and self._generation is None)
         self._head, self._has_labels = head, any(name in one for name in trainer.label_names)
 
     def _first_outputs(self, step: Any) -> dict[str, list[Any]]:
@@ -110,7 +110,7 @@ class Evaluation:
         own = [name for name in (LABEL_IDS, INPUTS) if name in outputs] + losses
         if self._generation is not None:  # The loss takes a pass of its own.
             scored = self._pass(step, losses, True) if has_loss else None
-            step = HostGenerate(trainer, self._generation, scored.padded("loss") if scored and losses else None)
+            step = TrainerGenerate(trainer, self._generation, scored.padded("loss") if scored and losses else None)
             own = [
                 "sequences",
                 *[LABEL_IDS] * self._has_labels,
@@ -132,7 +132,7 @@ class Evaluation:
         step: Any,
         keep: list[str],
         wants_loss: bool,
-        relay: Relay | None = None,
+        relay: RowsInOrder | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> Results:
         trainer, collator, loss = self._trainer, self._collator, None
@@ -147,7 +147,7 @@ class Evaluation:
         sink = InMemory(Metrics(None), relay or Keeper(DEFAULT_MEMORY_LIMIT), lockstep, passes_rows_on=bool(relay))
         # Autocast here tells the check how much rounding to expect.
         with lockstep.guard(), trainer.accelerator.autocast():
-            run = Run(trainer.model, self._feed.narrowed(self._carried), collator, options, lockstep, window)
+            run = Run(trainer.model, self._data.narrowed(self._carried), collator, options, lockstep, window)
             return run.complete(sink, progress)
 
     def _pad_id(self) -> int:

@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS, MASK
+from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
-from batchloom.core.hosts import swapped
 from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
 from batchloom.running.executors.generate import Generate, holds_the_answer
@@ -23,7 +23,7 @@ from batchloom.running.executors.generate import Generate, holds_the_answer
 _DEFAULT_NEW_TOKENS = 20
 
 
-class HostGenerate(Generate):
+class TrainerGenerate(Generate):
     """`predictions` are the `sequences` after what came before them: the prompt, or the decoder's start token."""
 
     axes = MappingProxyType(dict.fromkeys(("sequences", PREDICTIONS, LABEL_IDS, INPUTS, LOSSES), ("row",)))

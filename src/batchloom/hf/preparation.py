@@ -11,7 +11,7 @@ import transformers
 from accelerate.utils import convert_outputs_to_fp32  # type: ignore[import-untyped]
 from torch.utils.data import DataLoader
 
-from batchloom.core.hosts import swapped
+from batchloom.core.adapters import swapped
 from batchloom.core.tree import map_leaves
 
 

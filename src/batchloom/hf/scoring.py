@@ -29,7 +29,7 @@ class Scoring:
         self._metrics: dict[str, Any] = {}
         self.relay = None
         if self._scores and trainer.args.batch_eval_metrics:
-            self.relay = Relay(self._size, self._score_batch, Keeper(DEFAULT_MEMORY_LIMIT) if keeps else None)
+            self.relay = RowsInOrder(self._size, self._score_batch, Keeper(DEFAULT_MEMORY_LIMIT) if keeps else None)
 
     def _score_batch(self, batch: Results, is_last: bool) -> None:
         trainer, device = self._trainer, self._trainer.args.device
@@ -62,7 +62,7 @@ class Scoring:
 
 
 class Progress:
-    """Callbacks hear of as many steps as the host's loader has, which is what their progress bars count to."""
+    """Callbacks hear of as many steps as the stock trainer's loader has, which is what their progress bars count to."""
 
     def __init__(self, trainer: Any, loader: Any) -> None:
         self._trainer, self._steps = trainer, 0
@@ -85,7 +85,7 @@ def _results_of(rows: Sequence[Leaves]) -> Results:
     return Results(Contents.of([Chunk(np.arange(len(rows)), columns)], len(rows)))
 
 
-class Relay(Keeper):
+class RowsInOrder(Keeper):
     """For `batch_eval_metrics`: hands rows on in input order, `size` at a time, as `take(batch, is_last)`.
 
     It keeps nothing unless it is given a keeper, so memory does not grow with the data.

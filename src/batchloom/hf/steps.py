@@ -12,16 +12,16 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.names import IGNORE, LABELS
 from batchloom.core.model import config_value, unwrap
-from batchloom.hf.feed import Feed
-from batchloom.hf.host import has_own_step, overrides
-from batchloom.hf.weighting import Counter
+from batchloom.hf.columns import TrainerData
+from batchloom.hf.subclasses import has_own_step, overrides
+from batchloom.hf.weighting import LabelCounter
 from batchloom.running.unbatch.outputs import is_cache, is_empty
 
 # Kept beside the model's own outputs, under the names that an `EvalPrediction` has for them.
 PREDICTIONS, LABEL_IDS, INPUTS, LOSSES = "predictions", "label_ids", "inputs", "losses"
 
 
-class HostStep:
+class TrainerStep:
     """Returns the loss, the logits to recompute it from, and what the stock loop would collect.
 
     Args:
@@ -33,19 +33,19 @@ class HostStep:
     """
 
     def __init__(
-        self, trainer: Any, feed: Feed, hidden: Collection[str], ignore_keys: list[str] | None, predicts: bool
+        self, trainer: Any, data: TrainerData, hidden: Collection[str], ignore_keys: list[str] | None, predicts: bool
     ) -> None:
-        self._trainer, self._feed, self._hidden = trainer, feed, hidden
+        self._trainer, self._data, self._hidden = trainer, data, hidden
         self._ignore_keys, self._predicts = ignore_keys, predicts
         generates = predicts and getattr(trainer.args, "predict_with_generate", False)
-        self._is_subclasses, self._counter = has_own_step(trainer) or generates, Counter(trainer)
+        self._is_subclasses, self._counter = has_own_step(trainer) or generates, LabelCounter(trainer)
         self.prediction_names: list[str] = []
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
         trainer = self._trainer
         # Lists that another collator made are the model's, as in the stock loop.
-        given = {**batch, **({} if isinstance(self._feed.collator, Collator) else batch.meta)}
-        left_out = {*self._hidden, *self._feed.spare(batch)}
+        given = {**batch, **({} if isinstance(self._data.collator, Collator) else batch.meta)}
+        left_out = {*self._hidden, *self._data.spare(batch)}
         inputs = {name: value for name, value in given.items() if name not in left_out}
         # As in the stock loop, only the model's forward runs under mixed precision.
         with torch.autocast(trainer.args.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""The trainers: each of the host's public methods that batchloom takes over, and nothing else."""
+"""The trainers: each of the stock trainer's public methods that batchloom takes over, and nothing else."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ import transformers
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_last_checkpoint
 
 from batchloom.batching.collator import Collator
+from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError, require_positive, warn
-from batchloom.core.hosts import swapped
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
+from batchloom.hf.columns import Filtered, TrainerData, is_stream
 from batchloom.hf.epochs import Epochs, training_loader
 from batchloom.hf.evaluation import Evaluation, NotByRowsError
-from batchloom.hf.feed import Feed, Filtered, is_stream
-from batchloom.hf.host import needs_equal_steps, overrides
 from batchloom.hf.preparation import prepared_for_evaluation
-from batchloom.hf.weighting import Counter, shares_of, weighted_step
+from batchloom.hf.subclasses import needs_equal_steps, overrides
+from batchloom.hf.weighting import LabelCounter, shares_of, weighted_step
 from batchloom.results.results import Results
 
 _Host: Any = Any if TYPE_CHECKING else object
@@ -59,7 +59,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         self.max_tokens = max_tokens
         self.results: Results | None = None
         self._epochs, self._checkpoint = Epochs(), None
-        self._counter: Counter | None = None
+        self._counter: LabelCounter | None = None
         self._evaluated = False
         self._shares: dict[int, tuple[Any, float]] = {}
         self._generation: dict[str, Any] | None = None
@@ -85,9 +85,9 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             collator = copy.copy(collator)
             collator.bind_model(self.model)
         if self.max_tokens is not None or isinstance(collator, Collator):
-            feed = Feed(self, loader, self.train_dataset)
-            rows, filtered = feed.narrowed(), Filtered(collator, feed)
-            # The host's loader cuts a stream's batches up between ranks, which only equal widths survive.
+            data = TrainerData(self, loader, self.train_dataset)
+            rows, filtered = data.narrowed(), Filtered(collator, data)
+            # The stock trainer's loader cuts a stream's batches up between ranks, which only equal widths survive.
             if self.max_tokens is not None or streams:
                 loader = own = training_loader(self, rows, filtered, streams)
             else:
@@ -97,7 +97,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
                 ):
                     loader = super().get_train_dataloader()
         weighs_tokens = self.max_tokens is not None or getattr(collator, "packing", None) is not None
-        self._counter = Counter(self) if weighs_tokens else None
+        self._counter = LabelCounter(self) if weighs_tokens else None
         self._epochs.follow(own, collator if isinstance(collator, Collator) else None, streams)
         if self._checkpoint:
             self._epochs.check_resume(self._checkpoint)
@@ -165,10 +165,10 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         try:
             if rows is None or (set_up := needs_equal_steps(self)):
                 raise NotByRowsError("its loader is not the stock one" if rows is None else f"it runs under {set_up}")
-            feed = Feed(self, dataloader, rows)
-            if not feed.peek(1):
+            data = TrainerData(self, dataloader, rows)
+            if not data.peek(1):
                 return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
-            evaluation = Evaluation(self, feed, predicts, ignore_keys, self._generation)
+            evaluation = Evaluation(self, data, predicts, ignore_keys, self._generation)
         except NotByRowsError as reason:
             warn(f"this evaluation is left to the stock loop, where batching can change results, since {reason}.")
             return super().evaluation_loop(

@@ -13,12 +13,12 @@ import torch
 
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
-from batchloom.core.hosts import swapped
+from batchloom.core.adapters import swapped
 from batchloom.core.model import shifts_labels
-from batchloom.hf.host import has_own_loss
+from batchloom.hf.subclasses import has_own_loss
 
 
-class Counter:
+class LabelCounter:
     """Counts the terms of the mean in a batch's loss."""
 
     def __init__(self, trainer: Any) -> None:
@@ -41,7 +41,9 @@ class Counter:
         return torch.tensor(max(count, 1), device=self._device) if self._is_asked else None
 
 
-def shares_of(trainer: Any, counter: Counter, batches: Sequence[Any]) -> dict[int, tuple[torch.Tensor | None, float]]:
+def shares_of(
+    trainer: Any, counter: LabelCounter, batches: Sequence[Any]
+) -> dict[int, tuple[torch.Tensor | None, float]]:
     """By each batch's `id`: its `num_items`, and the factor for its mean loss given that the ranks are averaged."""
     counts = list(map(counter.scored, batches))
     weights = [count * getattr(batch, "weight", 1) for batch, count in zip(batches, counts, strict=True)]
@@ -55,7 +57,7 @@ def shares_of(trainer: Any, counter: Counter, batches: Sequence[Any]) -> dict[in
 
 
 def weighted_step(trainer: Any, step: Callable[[], Any], factor: float) -> Any:
-    """Run the host's step with its own scaling turned off, and the loss times `factor`."""
+    """Run the stock trainer's step with its own scaling turned off, and the loss times `factor`."""
     compute_loss = trainer.compute_loss
 
     def scaled(*args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
 """Lightning's data module and callback, with batchloom's batches and evaluation."""
 
-from batchloom.core.hosts import require
+from batchloom.core.adapters import require
 
 require(__name__, lightning="2.4")
 

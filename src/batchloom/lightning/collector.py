@@ -14,8 +14,8 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from batchloom.batching.batch import Batch
+from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
-from batchloom.core.hosts import swapped
 from batchloom.core.model import ModelInfo
 from batchloom.core.tree import walk
 from batchloom.distributed.lockstep import Lockstep

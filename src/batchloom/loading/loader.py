@@ -15,10 +15,10 @@ from batchloom.batching.collator import Collator
 from batchloom.core.errors import BatchError, require_positive
 from batchloom.distributed.ranks import Ranks
 from batchloom.loading.fetching import CollateWithIds, RowFetcher, informed
+from batchloom.loading.pass_checks import PassChecks
 from batchloom.loading.plan import Budget, Job, Plan
 from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
 from batchloom.loading.sources import Stream, open_source
-from batchloom.loading.watch import Watch
 
 STATE_VERSION = 1
 
@@ -127,14 +127,14 @@ class Loader(DataLoader[Any]):
 
     def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Batches count as done when they are handed over, however far ahead the workers are."""
-        watch = Watch(self.collator)
+        checks = PassChecks(self.collator)
         try:
             for batch in batches:
-                watch.see(batch)
+                checks.see(batch)
                 self._batches_done += 1
                 yield batch
         finally:
-            watch.report()
+            checks.report()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order, and pass the epoch on to the collator and to a stream that takes it."""

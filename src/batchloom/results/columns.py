@@ -15,13 +15,13 @@ from batchloom.core.layout import Layout, offsets_of
 from batchloom.core.ragged import Ragged, as_numpy
 from batchloom.core.tree import Path, name_of, path_from_json, path_to_json
 from batchloom.results.chunk import Cells, StoredCells
-from batchloom.results.damage import damage_in
+from batchloom.results.soundness import damage_in
 
 # A column's kind: ("tensor", dtype, ndim), ("text",) or ("json",).
-Kind = tuple[Any, ...]
+StoredType = tuple[Any, ...]
 
 
-def make_storable(cells: Cells) -> tuple[Kind, Ragged | pa.Array]:
+def make_storable(cells: Cells) -> tuple[StoredType, Ragged | pa.Array]:
     """The column's kind, and its values in a form whose writing cannot fail on a value."""
     if isinstance(cells, Ragged) and cells.layout.levels is None:
         return ("tensor", codec.dtype_name(cells.values.dtype), cells.layout.ndim), cells
@@ -34,7 +34,7 @@ def make_storable(cells: Cells) -> tuple[Kind, Ragged | pa.Array]:
     return ("json",), pa.array(list(map(codec.dumps, values)), pa.large_string())
 
 
-def to_arrow(path: Path, kind: Kind, parts: Sequence[Any]) -> list[tuple[pa.Field, pa.Array]]:
+def to_arrow(path: Path, kind: StoredType, parts: Sequence[Any]) -> list[tuple[pa.Field, pa.Array]]:
     """The Arrow columns for several batches' parts of one column: its values and, for tensors, its shapes."""
     metadata = {"path": json.dumps(path_to_json(path)), "kind": kind[0]}
     if kind[0] != "tensor":

@@ -12,9 +12,9 @@ from batchloom.core.errors import BatchError, count, phrase, warn
 from batchloom.core.tree import path_from_json
 from batchloom.results import soundness
 from batchloom.results.chunk import Contents
-from batchloom.results.damage import DamageError, damage_in
 from batchloom.results.manifest import Manifest
 from batchloom.results.shard import SHARD_NAME, Shard, read_table
+from batchloom.results.soundness import DamageError, damage_in
 
 # Smaller folders are verified whole when opened. In larger ones, each shard is when it is first read.
 _VERIFY_AT_OPEN_BYTES = 64 * 2**20

@@ -33,7 +33,8 @@ class Results(Sequence[dict[str, Any]]):
 
     Attributes:
         metrics: The loss and each metric, by name.
-        stats: How the run went: `seconds`, `batches`, `padding` (its share of all positions) and `truncated_rows`.
+        stats: How the run went: `seconds`, `batches`, `batching` (how rows were put together), `padding`
+            (its share of all positions) and `truncated_rows`.
     """
 
     def __init__(self, contents: Contents) -> None:

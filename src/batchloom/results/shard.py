@@ -21,8 +21,8 @@ from batchloom.core.layout import Ints
 from batchloom.core.tree import Path, name_of
 from batchloom.results import soundness
 from batchloom.results.chunk import Chunk, StoredCells
-from batchloom.results.columns import Kind, from_arrow, make_storable, to_arrow
-from batchloom.results.damage import DamageError, damage_in
+from batchloom.results.columns import StoredType, from_arrow, make_storable, to_arrow
+from batchloom.results.soundness import DamageError, damage_in
 
 SHARD_NAME = re.compile(r"shard-[0-9]{6,18}-[0-9a-f]{8}\.arrow")
 TEMPORARY_NAME = re.compile(r"writing-[0-9a-f]{32}\.tmp")
@@ -33,7 +33,7 @@ class Storable(NamedTuple):
     """A chunk that is ready to be written. Chunks of one `layout` can share a shard."""
 
     row_ids: Ints
-    layout: tuple[tuple[Path, Kind], ...]
+    layout: tuple[tuple[Path, StoredType], ...]
     parts: list[Any]
     notes: dict[str, Any]
 

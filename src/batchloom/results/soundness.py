@@ -6,6 +6,9 @@ Each function raises `ValueError`, or whatever a malformed value makes Python ra
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path as FilePath
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,33 @@ import pyarrow as pa
 import torch
 
 from batchloom.core import codec
+from batchloom.core.errors import BatchError, phrase
 from batchloom.core.layout import Array, Ints
 from batchloom.core.tree import MAX_DEPTH, path_from_json, path_to_json
 
 _MAX_AXES = 64
+
+
+class DamageError(BatchError):
+    @classmethod
+    def of(cls, file: FilePath | str, what: str) -> DamageError:
+        return cls(
+            f"{file} is {what}. Run {phrase('the same call')} again to recompute its rows, "
+            f"or read the others with {phrase('Results.open(folder, partial=True)')}."
+        )
+
+
+@contextmanager
+def damage_in(file: FilePath | str) -> Iterator[None]:
+    """Around the parsing of a file: a malformed value makes Arrow, JSON, NumPy and torch raise errors of many types."""
+    try:
+        yield
+    except (BatchError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise DamageError.of(file, "missing") from None
+    except Exception as error:
+        raise DamageError.of(file, f"unreadable ({type(error).__name__}: {str(error)[:200]})") from None
 
 
 def require(condition: object, problem: str) -> None:

@@ -303,7 +303,10 @@ def _comparable(batched: Logits, alone: Logits, refilled: Logits) -> tuple[torch
 
 
 def _spans(batch: PreparedBatch) -> dict[InputAxis, tuple[Ints, int]]:
-    """Each group of padded axes by its first, with the rows' lengths and its width. In a pack, positions go up to the longest row's."""
+    """Each group of padded axes by its first, with the rows' lengths and its width.
+
+    In a pack, positions go up to those of the longest row.
+    """
     axes = batch.axes
     if axes.pack_width is not None:
         return {_TOKENS: (axes.lengths(_TOKENS), int(axes.lengths(_TOKENS).max()))}
@@ -323,9 +326,10 @@ def _bits(length: Any, width: int) -> int:
 def _row_sizes(batch: PreparedBatch) -> Ints:
     """Each row's number of tokens, or without tokens the size of its largest field."""
     placements = batch.axes.placements
-    if (IDS,) in placements:
-        return placements[IDS,].layout.shapes.prod(1)  # type: ignore[no-any-return]
-    return np.max([np.zeros(len(batch), np.int64), *(at.layout.shapes.prod(1) for at in placements.values())], 0)  # type: ignore[no-any-return]
+    sizes: Ints = np.zeros(len(batch), np.int64)
+    for placement in [placements[IDS,]] if (IDS,) in placements else placements.values():
+        sizes = np.maximum(sizes, placement.layout.shapes.prod(1))
+    return sizes
 
 
 def _smallest(sizes: Ints) -> int:

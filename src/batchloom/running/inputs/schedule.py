@@ -15,10 +15,10 @@ from batchloom.core.errors import BatchError
 from batchloom.core.layout import Bools, Ints
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.fetching import Fetched, RowFetcher, informed
+from batchloom.loading.pass_checks import PassChecks
 from batchloom.loading.plan import Budget, Job, Plan, Window
 from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import IndexedRows, Source, Stream
-from batchloom.loading.watch import Watch
 from batchloom.running.inputs.prepared import Origin, PreparedBatch, Preparer
 from batchloom.running.inputs.recording import RecordedStream, Recording
 from batchloom.running.inputs.sharing import Sharing
@@ -74,7 +74,7 @@ class Schedule:
         )
         self._sharing = Sharing(self._plan, lockstep, sharded, window_rows) if lockstep.ranks.size > 1 else None
         self._recording = Recording()
-        self._watch = self._watch_before = Watch(self._collator)
+        self._checks = self._checks_before = PassChecks(self._collator)
         self._fetcher, self._jobs = RowFetcher(source), _Jobs()
         has_windows = self._sharing is not None or self._plan.window is not None
         self._loader: Any = None
@@ -99,11 +99,11 @@ class Schedule:
 
     def windows(self) -> Iterator[Window]:
         """From the first row on."""
-        self._watch = Watch(self._collator)
+        self._checks = PassChecks(self._collator)
         for number, window in enumerate(self._windows()):
             if number:
                 self._recording.spill()
-            self._watch_before = self._watch
+            self._checks_before = self._checks
             yield window
 
     def _windows(self) -> Iterator[Window]:
@@ -117,11 +117,11 @@ class Schedule:
         groups = self._groups(window, wanted)
         if self._sharing is not None:
             groups = self._sharing.own(groups, window.sizes)
-        self._watch = copy.deepcopy(self._watch_before)  # A window may run twice, and its rows count once.
-        return map(self._watched, self._prepared(window, groups, in_workers=self._loader is not None))
+        self._checks = copy.deepcopy(self._checks_before)  # A window may run twice, and its rows count once.
+        return map(self._checked, self._prepared(window, groups, in_workers=self._loader is not None))
 
-    def _watched(self, batch: PreparedBatch) -> PreparedBatch:
-        self._watch.see(batch.batch)
+    def _checked(self, batch: PreparedBatch) -> PreparedBatch:
+        self._checks.see(batch.batch)
         return batch
 
     def batches_of(self, ids: Ints) -> list[PreparedBatch]:
@@ -157,8 +157,8 @@ class Schedule:
 
     def finish(self) -> None:
         """Compare the fields that all ranks' batches had, and report the rows that were cut."""
-        self._watch.join(self._lockstep.share)
-        self._watch.report()
+        self._checks.join(self._lockstep.share)
+        self._checks.report()
 
 
 class _Jobs:

@@ -19,7 +19,7 @@ from batchloom.batching.names import LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.model import Borrowed, parameters_of, unwrap
 from batchloom.core.tree import walk
-from batchloom.hf.host import has_own_loss, is_from, overrides
+from batchloom.hf.subclasses import has_own_loss, is_from, overrides
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import is_instance
 from batchloom.running.inputs.adoption import own_copy
@@ -28,8 +28,8 @@ from batchloom.running.inputs.collators import is_ours
 _READ_BY_STOCK_COLLATORS = ("special_tokens_mask", "offset_mapping", "chinese_ref")
 
 
-class Feed:
-    """The rows and the collator behind one of the host's loaders.
+class TrainerData:
+    """The rows and the collator behind one of the stock trainer's loaders.
 
     Which columns a model takes is read off that loader, since subclasses choose them through private methods.
     """
@@ -42,7 +42,9 @@ class Feed:
             self.collator, self._taken = loader.collate_fn.data_collator, loader.collate_fn.signature_columns
         elif trainer.args.remove_unused_columns and is_instance(rows, "datasets", "Dataset"):
             self._removed = set(rows.column_names) - set(loader.dataset.column_names)
-            if rows.format["type"] == "custom":  # The transform must get the columns that the host would give it.
+            if (
+                rows.format["type"] == "custom"
+            ):  # The transform must get the columns that the stock trainer would give it.
                 self.rows, self._removed = loader.dataset, ()
         elif isinstance(self.collator, Collator) or is_from(self.collator, "transformers"):
             self._taken = _named_inputs(trainer)
@@ -138,9 +140,9 @@ def is_stream(rows: Any) -> bool:
 class Filtered:
     """A collator that gets only the columns which it reads, and gives only those which the model takes."""
 
-    def __init__(self, collator: Callable[[Any], Any], feed: Feed, carried: Collection[str] = ()) -> None:
-        self.collator, self._feed, self._carried = collator, copy.copy(feed), carried
-        self._feed.rows = None  # Workers get the rows once, as the loader's dataset.
+    def __init__(self, collator: Callable[[Any], Any], data: TrainerData, carried: Collection[str] = ()) -> None:
+        self.collator, self._data, self._carried = collator, copy.copy(data), carried
+        self._data.rows = None  # Workers get the rows once, as the loader's dataset.
 
     def __getattr__(self, name: str) -> Any:
         """A loader plans by the collator's options."""
@@ -150,12 +152,12 @@ class Filtered:
         if not all(isinstance(row, Mapping) for row in rows):
             return self.collator(rows)
         columns = {name for row in rows for name in row}
-        read = set(filter(self._feed.reads, columns))
+        read = set(filter(self._data.reads, columns))
         batch = self.collator([{name: value for name, value in row.items() if name in read} for row in rows])
         if isinstance(batch, Mapping):
             for name in {
-                *(name for name in batch if name in read and not self._feed.takes(name)),
-                *self._feed.spare(batch),
+                *(name for name in batch if name in read and not self._data.takes(name)),
+                *self._data.spare(batch),
             }:
                 del batch[name]  # type: ignore[attr-defined]
             for name in self._carried:

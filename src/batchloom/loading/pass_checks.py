@@ -11,7 +11,7 @@ from batchloom.core.errors import BatchError, count, dataset_row, warn
 from batchloom.core.tree import Path, name_of
 
 
-class Watch:
+class PassChecks:
     """Sees every batch of one pass.
 
     A collator notices a missing field only when another row of the batch has it. Without this check, the batch size

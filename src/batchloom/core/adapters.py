@@ -1,4 +1,4 @@
-"""What the adapters need of a host library: that it is installed, and a way to change its settings for a while."""
+"""What the adapters need of transformers or Lightning: that it is installed, and a way to swap a setting."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _ABSENT = object()
 
 
 def require(adapter: str, **oldest: str) -> None:
-    """Refuse, before the host is imported, a package that is missing or older than the version given for it."""
+    """Refuse, before it is imported, a package that is missing or older than the version given for it."""
     problems, wanted = [], []
     for package, version in oldest.items():
         try:
