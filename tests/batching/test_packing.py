@@ -77,15 +77,13 @@ def test_a_model_that_ignores_the_restart_of_positions_is_refused():
         bl.Collator(pack=True, model=Absolute(20, 4))
 
 
-def test_a_step_that_joins_packed_rows_is_refused():
-    with pytest.raises(bl.BatchError, match="packing changes the output"):
-        bl.evaluate(
-            tiny("gpt2"),
-            ROWS,
-            bl.Collator(pack=True),
-            step=lambda model, batch: model(batch["input_ids"]),
-            keep=["last_hidden_state"],
-        )
+def test_a_step_that_joins_packed_rows_gets_them_padded():
+    model, options = tiny("gpt2"), {"step": lambda model, batch: model(batch["input_ids"]), "keep": "last_hidden_state"}
+    with pytest.warns(bl.BatchWarning, match="packing changes the output"):
+        results = bl.evaluate(model, ROWS, bl.Collator(pack=True), **options)
+    assert results.stats["batching"] == "padded"
+    expected = [alone(model, {"input_ids": row["input_ids"]}).last_hidden_state[0] for row in ROWS]
+    assert_close(results.column("last_hidden_state"), expected)
 
 
 def test_what_cannot_be_packed_is_refused():

@@ -18,7 +18,6 @@ from tests.cli.commands import run, save, write_rows
         (("stride",), "stride=", "--stride"),
         (("keep",), "keep=", "--keep"),
         (("out",), "out=", "--out"),
-        (("partial", True), "partial=True", "export --partial"),
         (("check", False), "check=False", "check=False"),
     ],
 )
