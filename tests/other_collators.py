@@ -119,3 +119,21 @@ def mean_loss(outputs, weights=None):
 
 def scored_tokens(rows):
     return [sum(label != -100 for label in row["labels"][1:]) for row in rows]
+
+
+def clip():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {**sizes, "vocab_size": 60, "bos_token_id": 1, "eos_token_id": 2}
+    return tf.CLIPModel(
+        tf.CLIPConfig(text_config=text, vision_config={**sizes, "image_size": 8, "patch_size": 4})
+    ).eval()
+
+
+def clip_rows(number):
+    torch.manual_seed(1)
+    return [{"input_ids": torch.randint(5, 60, (6,)), "pixel_values": torch.randn(3, 8, 8)} for _ in range(number)]
+
+
+def stacked(rows):
+    return {**{name: torch.stack([row[name] for row in rows]) for name in rows[0]}, "return_loss": True}

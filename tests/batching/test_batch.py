@@ -112,3 +112,15 @@ def test_pinning_reaches_nested_tensors():
     assert batch["input_ids"].is_pinned()
     assert batch["n"]["t"].is_pinned()
     assert (batch.row_ids, batch.to("cuda", non_blocking=True).rows()) == ([0, 1], ROWS)
+
+
+def test_positions_of_tokens_move_with_left_padding():
+    rows = [
+        {"input_ids": ids, "start_positions": start, "end_positions": end}
+        for ids, start, end in [([5, 6], 0, 1), ([7, 8, 9, 10, 11], 2, 4), ([12, 13, 14], 1, -100)]
+    ]
+    batch = bl.Collator(padding_side="left", multiple_of=4)(rows)
+    for moved, starts in [(batch, [5, 9, 13]), (batch.select([2, 0]), [13, 5]), (batch.padded_on("right"), [5, 9, 13])]:
+        assert moved["input_ids"].gather(1, moved["start_positions"][:, None]).flatten().tolist() == starts
+    assert batch["end_positions"].tolist() == [7, 7, -100]
+    assert batch.rows() == rows

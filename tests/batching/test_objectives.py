@@ -1,4 +1,5 @@
 import pickle
+import types
 
 import numpy as np
 import pyarrow as pa
@@ -256,3 +257,25 @@ def test_tags_that_do_not_match_the_words_are_refused(word_tags):
 def test_a_mask_with_other_axes_than_the_tokens_is_not_broadcast(mask, objective):
     with pytest.raises(bl.BatchError, match="one entry for each token"):
         bl.collate([{"input_ids": [5, 6], "attention_mask": mask}] * 2, objective=objective)
+
+
+@pytest.mark.parametrize("known_from", ["model", "processor"])
+def test_placeholders_of_pictures_are_not_scored(known_from):
+    options = {"model": tiny("llama", "ForCausalLM", image_token_id=9)}
+    if known_from == "processor":
+        options = {"tokenizer": types.SimpleNamespace(tokenizer=word_tokenizer(), image_token_id=9)}
+    batch = bl.Collator(objective=bl.CausalLM(), **options)([{"input_ids": [5, 9, 9, 6, 2]}])
+    assert batch["labels"].tolist() == [[5, -100, -100, 6, 2]]
+
+
+def test_labels_that_hold_the_start_token_give_it_to_the_decoder_once():
+    rows = [{"labels": [7, 5, 6, 2]}, {"labels": [8, 2]}, {"labels": [7, 2]}]
+    batch = bl.Collator(objective=bl.Seq2Seq(decoder_start_id=7))(rows)
+    assert batch["labels"].tolist() == [[5, 6, 2], [8, 2, -100], [2, -100, -100]]
+    assert batch["decoder_input_ids"][0].tolist() == [7, 5, 6]
+    assert batch.select([2])["labels"].tolist() == [[2]]
+
+
+def test_a_start_token_that_also_ends_a_row_stays_a_label():
+    collator = bl.Collator(objective=bl.Seq2Seq(), model=tiny("bart", "ForSeq2SeqLM"))
+    assert collator([{"input_ids": [5], "labels": [2, 6, 2]}])["labels"].tolist() == [[2, 6, 2]]

@@ -1,5 +1,3 @@
-import warnings
-
 import datasets
 import pytest
 
@@ -13,10 +11,7 @@ ROWS = [{**row, "labels": row["input_ids"]} for row in token_rows([n + 1 for n i
 
 
 class Tuner(TrainerMixin, trl.SFTTrainer):
-    def evaluate(self):
-        with warnings.catch_warnings():  # Some versions of trl give no logits to recompute the loss from.
-            warnings.filterwarnings("ignore", ".*one at a time")
-            return super().evaluate()
+    pass
 
 
 def _fine_tune():
@@ -36,6 +31,20 @@ def test_supervised_fine_tuning(ranks):
         assert_close(found, after_one_step(tiny("llama", "ForCausalLM"), ROWS, 1))
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_a_loss_alone_takes_one_pass_a_batch():
+    model, tokenizer = tiny("llama", "ForCausalLM"), word_tokenizer(eos_token="[SEP]")
+    rows, passes = datasets.Dataset.from_list(ROWS * 20), []
+    options = arguments(kind=trl.SFTConfig, bf16=False, per_device_eval_batch_size=5)
+    trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
+    expected = loss_alone(model, ROWS, 1)
+    model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert trainer.results.stats["batches"] == 60
+    assert len(passes) < 90
+
+
+@pytest.mark.filterwarnings("ignore:.*one at a time")  # Its collator joins a batch's packs into one row.
 def test_its_own_packs_give_the_loss_of_the_rows_alone():
     rows = datasets.Dataset.from_list(ROWS)
     options = arguments(kind=trl.SFTConfig, bf16=False, packing=True, max_length=40, per_device_eval_batch_size=4)

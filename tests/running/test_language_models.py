@@ -255,3 +255,76 @@ def test_a_model_that_does_not_shift_its_labels_gets_the_next_token_loss(keep):
     model, rows = tiny("bart", "ForCausalLM"), token_rows(LENGTHS)
     results = bl.evaluate(model, rows, bl.Collator(objective=bl.CausalLM()), keep=["token_log_probs", *keep])
     assert_scores(results, [log_probs(*reference("gpt2", model, row)[1:]) for row in rows])
+
+
+def log_probs_alone(model, ids):
+    logits = alone(model, {"input_ids": ids}).logits[0, -len(ids) : -1]
+    return logits.log_softmax(-1).gather(1, torch.tensor(ids[1:])[:, None])[:, 0]
+
+
+def with_adapter(kind):
+    peft = pytest.importorskip("peft")
+    configs = {
+        "lora": peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear", init_lora_weights=False),
+        "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }
+    return peft.get_peft_model(tiny("llama", "ForCausalLM"), configs[kind]).eval()
+
+
+@pytest.mark.parametrize("keep", [[], ["logits"]])
+@pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "router"])
+def test_adapters_and_routers_have_log_probabilities_in_batches(kind, keep):
+    model = tiny("mixtral", "ForCausalLM", output_router_logits=True) if kind == "router" else with_adapter(kind)
+    rows = token_rows([5, 9, 2, 7, 12])
+    results = bl.evaluate(
+        model, rows, bl.Collator(objective=bl.CausalLM()), keep=["token_log_probs", "log_prob", *keep]
+    )
+    expected = [log_probs_alone(model, row["input_ids"]) for row in rows]
+    assert_close(results.column("token_log_probs"), expected)
+    assert_close(results.padded("log_prob"), torch.stack([row.sum() for row in expected]))
+    assert results.metrics["perplexity"] == pytest.approx(float((-torch.cat(expected).mean()).exp()), rel=1e-5)
+    assert (results.stats["batching"], results.stats["batches"]) == ("padded", 1)
+    for name in keep:
+        assert_close(results.column(name), [alone(model, row).logits[0] for row in rows])
+
+
+def test_a_tuned_prompt_predicts_the_first_of_a_rows_own_labels():
+    model, rows = with_adapter("prompt"), [{**row, "labels": row["input_ids"]} for row in token_rows([5, 9, 2])]
+    expected = [-alone(model, row).loss * len(row["labels"]) for row in rows]
+    assert_close(bl.evaluate(model, rows, keep="log_prob").padded("log_prob"), torch.stack(expected))
+
+
+def test_a_window_leaves_room_for_a_tuned_prompt():
+    model, collator = with_adapter("prompt"), bl.Collator(objective=bl.CausalLM())
+    ids = token_rows([70])[0]["input_ids"]
+    found = bl.evaluate(model, [{"input_ids": ids}], collator, keep="token_log_probs", stride=30)[0]["token_log_probs"]
+    assert_close(found, torch.cat([log_probs_alone(model, ids[:61]), log_probs_alone(model, ids[30:])[30:]]))
+
+
+@pytest.mark.parametrize("name", ["assistant_masks", "completion_mask"])
+def test_only_the_marked_tokens_of_a_chat_are_scored(name):
+    model, rows = tiny("llama", "ForCausalLM"), token_rows([5, 9], **{name: lambda _, n: [0] * (n - 2) + [1, 1]})
+    results = bl.evaluate(model, rows, bl.Collator(objective=bl.CausalLM()), keep="token_log_probs")
+    assert_close(results.column("token_log_probs"), [log_probs_alone(model, row["input_ids"])[-2:] for row in rows])
+
+
+def test_a_misspelt_mask_is_refused_but_prompts_need_none():
+    collator, rows = bl.Collator(objective=bl.CausalLM("typo")), token_rows([5, 9])
+    with pytest.raises(bl.BatchError, match="completion_mask= names it") as caught:
+        collator(rows)
+    assert caught.value.field == "typo"
+    assert len(list(bl.predict(tiny("llama", "ForCausalLM"), rows, collator, step=bl.Generate(2)))) == 2
+
+
+def test_a_completion_that_was_cut_off_has_no_log_probability():
+    model, rows = (
+        tiny("llama", "ForCausalLM"),
+        token_rows([5, 12, 6, 1], completion_mask=lambda _, n: [0] * (n - 1) + [1]),
+    )
+    collator = bl.Collator(objective=bl.CausalLM(), max_length=8, overflow="truncate")
+    with pytest.warns(bl.BatchWarning) as seen:
+        found = bl.evaluate(model, rows, collator, keep="log_prob").padded("log_prob")
+    assert any("log_prob is NaN for dataset row 1," in str(warning.message) for warning in seen)
+    assert found.isnan().tolist() == [False, True, False, False]
+    assert_close(found[0], log_probs_alone(model, rows[0]["input_ids"])[-1])

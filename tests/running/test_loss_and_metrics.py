@@ -7,7 +7,18 @@ from torch import nn
 from torch.nn import functional
 
 import batchloom as bl
-from tests.support import Pooler, a_class, a_target, alone, assert_close, random_lengths, tags, tiny, token_rows
+from tests.support import (
+    Pooler,
+    a_class,
+    a_target,
+    alone,
+    assert_close,
+    random_lengths,
+    tags,
+    tiny,
+    token_rows,
+    word_tokenizer,
+)
 
 every_size = pytest.mark.parametrize("size", [{}, {"batch_size": 1}, {"batch_size": 2}, {"max_tokens": 50}], ids=str)
 LENGTHS = random_lengths(13)
@@ -69,23 +80,9 @@ def test_tokens_weigh_equally_and_an_ignored_row_weighs_nothing(size, how):
 
 
 class OwnLoss(Pooler):
-    def __init__(self, **options):
-        super().__init__()
-        self.options = options
-
     def forward(self, input_ids, labels, attention_mask=None):
         logits = super().forward(input_ids, attention_mask)["logits"]
-        return {"logits": logits, "loss": functional.cross_entropy(logits, labels, **self.options)}
-
-
-@pytest.mark.parametrize("options", [{"label_smoothing": 0.2}, {"weight": torch.tensor([1.0, 5.0, 0.2])}])
-@pytest.mark.parametrize("batch_size", [2, 13])
-def test_an_unrecognised_loss_is_taken_one_row_at_a_time(options, batch_size):
-    # The shortest rows share a class, so the first batch alone would pass for plain cross-entropy.
-    model, rows = OwnLoss(**options), token_rows(LENGTHS, labels=lambda rng, n: rng.randrange(3) * (n > 9))
-    with pytest.warns(bl.BatchWarning, match="one at a time"):
-        results = bl.evaluate(model, rows, batch_size=batch_size)
-    assert results.metrics["loss"] == pytest.approx(reference_loss(model, rows), rel=1e-5)
+        return {"logits": logits, "loss": functional.cross_entropy(logits, labels)}
 
 
 def test_soft_labels():
@@ -314,17 +311,6 @@ def test_an_image_metric_gets_whole_images():
     assert found.metrics["ssim"] == pytest.approx(metric(images, wanted).item(), abs=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:.*one at a time")
-@pytest.mark.parametrize("batch_size", [1, 3])
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_rows_that_run_one_at_a_time_lose_the_padding_up_to_a_multiple(batch_size, side):
-    model = tiny("bert", "ForQuestionAnswering")
-    rows = token_rows([3, 5, 9, 2], start_positions=lambda *_: 0, end_positions=lambda *_: 1)
-    collator = bl.Collator(multiple_of=8, padding_side=side)
-    found = bl.evaluate(model, rows, collator, batch_size=batch_size).metrics["loss"]
-    assert found == pytest.approx(sum(float(alone(model, row).loss) for row in rows) / 4, rel=1e-6)
-
-
 def test_a_classifier_that_reads_the_last_position_gets_no_padding():
     model, rows = tiny("xlnet", "ForSequenceClassification"), token_rows([3, 5, 9, 2])
     results = bl.evaluate(model, rows, keep="logits")
@@ -346,9 +332,36 @@ def test_a_small_loss_over_a_large_vocabulary_is_recognised_in_spite_of_rounding
     assert results.metrics["loss"] == pytest.approx(float(expected), abs=1e-4)
 
 
-def test_an_unrecognised_causal_loss_is_weighted_by_the_tokens_that_are_predicted():
-    model, rows = tiny("llama", "ForCausalLM"), [{**row, "labels": row["input_ids"]} for row in token_rows([2, 9, 4])]
-    with pytest.warns(bl.BatchWarning, match="one at a time"):
-        results = bl.evaluate(model, rows, step=lambda model, batch: {"loss": model(**batch).loss})
-    total = sum(float(alone(model, row).loss) * (len(row["labels"]) - 1) for row in rows)
-    assert results.metrics["loss"] == pytest.approx(total / 12, rel=1e-6)
+def test_a_metric_never_compares_a_value_with_itself():
+    rows, metrics = [{"x": 1, "text": "a b"}] * 2, {"wer": torchmetrics.text.WordErrorRate()}
+    options = {"metrics": metrics, "predictions": "text", "targets": "text"}
+    assert bl.evaluate(None, rows, step=lambda _, b: {"text": ["a c"] * b.num_rows}, **options).metrics == {"wer": 0.5}
+    with pytest.raises(bl.BatchError, match="compare it with itself"):
+        bl.evaluate(None, rows, step=given_logits, **options)
+
+
+def test_generated_text_is_scored_against_the_rows_own_text():
+    model, tokenizer = tiny("t5", "ForSeq2SeqLM"), word_tokenizer()
+    rows, step = token_rows([4, 6], text=lambda *_: "some other words"), bl.Generate(4)
+    metric = torchmetrics.text.CharErrorRate()
+    options = {"metrics": {"cer": metric}, "predictions": "text", "targets": "text"}
+    made = [model.generate(torch.tensor([row["input_ids"]]), max_new_tokens=4)[0] for row in rows]
+    expected = metric.clone()(tokenizer.batch_decode(made, skip_special_tokens=True), [row["text"] for row in rows])
+    assert bl.evaluate(model, rows, bl.Collator(tokenizer), step=step, **options).metrics["cer"] == float(expected) > 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"keep": ["weight"]},
+        {"keep": ["weight", "sequences"], "step": bl.Generate(2)},
+        {"lengths": "weight"},
+        {"loss": lambda outputs, batch: (outputs.logits[:, 0, 0], batch["weight"])},
+    ],
+    ids=["kept", "kept beside generation", "lengths", "read by the loss"],
+)
+def test_a_field_that_has_a_use_is_not_reported_as_left_out(options):
+    rows = token_rows([3, 4], weight=lambda _, n: n)
+    assert len(bl.evaluate(tiny("llama", "ForCausalLM"), rows, **options)) == 2
+    with pytest.warns(bl.BatchWarning, match="left out"):
+        bl.evaluate(tiny("llama", "ForCausalLM"), rows)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.display import Overview, as_picture, as_text
-from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK
+from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK, TOKEN_POSITIONS
 from batchloom.batching.packing import Packing
 from batchloom.batching.placement import Placement, from_mask, from_positions, like_tokens
 from batchloom.core.errors import BatchError, count
@@ -131,7 +131,16 @@ class Batch(dict[str, Any]):
         batch.truncated_rows = [new for new, old in enumerate(positions) if old in self.truncated_rows]
         if self.packing is not None:
             self.packing.describe(batch, batch.known_placements)
-        return batch
+        return batch.with_moved_positions()
+
+    def with_moved_positions(self) -> Batch:
+        """Once the tokens have been padded anew: this batch, changed so that their positions point at them again."""
+        tokens = self.known_placements.get((IDS,))
+        for name in TOKEN_POSITIONS:
+            if tokens and (own := self.known_placements.get((name,))) and own.raised_by is not None and name in self:
+                before = (tokens.widths[0] - tokens.layout.shapes[:, 0]) * tokens.left
+                self[name], self.known_placements[name,] = own.raised(self[name], before), own.but(raised_by=before)
+        return self
 
     def padded_on(self, side: str) -> Batch:
         """This batch with its input tokens, and every field that follows them, padded on the "left" or "right"."""
@@ -146,7 +155,7 @@ class Batch(dict[str, Any]):
                 moved[path] = (new.place(old.extract(tensor)).to(tensor.device), new)
         batch = self.map_tensors(lambda path, tensor: moved[path][0] if path in moved else tensor)
         batch.known_placements |= {path: placement for path, (_, placement) in (placed | moved).items()}
-        return batch
+        return batch.with_moved_positions()
 
     def to(self, *args: Any, **kwargs: Any) -> Batch:
         """A new batch on another device or in another float dtype. Takes what `Tensor.to` takes.

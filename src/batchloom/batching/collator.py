@@ -66,7 +66,7 @@ class Collator:
         seq_idx: bool = False,
         model: Any = None,
     ) -> None:
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds its tokenizer.
+        processor, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds its tokenizer.
         if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
             raise BatchError(
                 f"the first argument of Collator is a tokenizer, but got a {type(tokenizer).__name__}. "
@@ -108,6 +108,8 @@ class Collator:
                 f"pack=True is for causal models; rows would see each other under {type(objective).__name__}."
             )
         self.fields = dict.fromkeys(getattr(self.objective, "meta_fields", ()), Field(meta=True)) | self.fields
+        if isinstance(self.objective, CausalLM):
+            self.objective = self.objective.bound(processor, None)
         self.bind_model(model)
 
     def bind_model(self, model: Any) -> None:

@@ -15,7 +15,7 @@ import torch
 from batchloom.batching import arrow_values
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.field import Field, field_for
-from batchloom.batching.names import IDS, LABELS, MASK, PER_TOKEN, label_alias
+from batchloom.batching.names import IDS, LABELS, MASK, PER_TOKEN, TOKEN_POSITIONS, label_alias
 from batchloom.batching.placement import Placement, round_up
 from batchloom.batching.python_values import pack_lists
 from batchloom.batching.reading import Rows, as_objects, read_column, top_level
@@ -151,6 +151,8 @@ class PlainRows:
         pads, alias, groups = collator.pad_values(), label_alias(columns), {tokens.lengths.tobytes(): 0}
         for source, column in columns.items():
             name = LABELS if source == alias else source
+            if name in TOKEN_POSITIONS:  # The general path records them, so that they can move with the tokens.
+                raise NotPlainError
             if isinstance(column, Lists):
                 group = groups.setdefault(column.lengths.tobytes(), len(groups))
                 self._lengths[group : group + 1] = [column.lengths]

@@ -15,7 +15,7 @@ import torch
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.column import Column
 from batchloom.batching.field import Field, field_for, is_among, optional_advice, wants_numbers
-from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, label_alias
+from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, TOKEN_POSITIONS, label_alias
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.shapes import check_shapes, fill_absent
@@ -267,7 +267,11 @@ def assemble(entries: dict[Path, Entry]) -> Batch:
             tensors[beside], placements[beside] = _mask(placement, axes)
     batch = Batch(nest(tensors.items()))
     batch.known_placements = placements
-    return batch
+    if (IDS,) in placements and placements[IDS,].layout.ndim == 1:
+        for name in TOKEN_POSITIONS & batch.keys():
+            if (name,) in placements:
+                placements[name,].raised_by = np.zeros(len(placements[IDS,].layout), np.int64)
+    return batch.with_moved_positions()
 
 
 def _mask(placement: Placement, axes: tuple[int, ...]) -> tuple[torch.Tensor, Placement]:

@@ -11,6 +11,8 @@ LABEL_ALIASES = ("label", "label_ids")
 
 # One entry for each of `input_ids`, by definition.
 PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})
+# Each holds the place of one of `input_ids`, so it moves when they are padded on the left.
+TOKEN_POSITIONS = frozenset({"start_positions", "end_positions"})
 # The decoder's own sequence, which always pads on the right.
 DECODER = frozenset({"decoder_input_ids", "decoder_attention_mask"})
 

@@ -38,6 +38,7 @@ class Placement:
     derived: bool = False  # Made from the lengths, so not part of any row.
     square: bool = False  # The axis after the sequence axis is one too.
     packed: bool = False  # The tensor has one row, which holds all the rows end to end.
+    raised_by: Ints | None = None  # For positions of tokens: the padding before each row's, which they include.
 
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> Placement:
@@ -101,6 +102,7 @@ class Placement:
         chosen = self.but(
             layout=self.layout.take(indices),
             present=None if self.present is None else self.present[indices],
+            raised_by=None if self.raised_by is None else self.raised_by[indices],
             multiple=self.multiple if multiple is None or self.multiple == 1 else multiple,
         )
         chosen.widths = chosen.narrowest()
@@ -112,9 +114,15 @@ class Placement:
         ]
         return tensor[(slice(None), *box)].index_select(0, torch.from_numpy(indices).to(tensor.device)), chosen
 
+    def raised(self, positions: torch.Tensor, by: Ints) -> torch.Tensor:
+        """These positions with other amounts of padding before the rows. A negative one marks no token."""
+        assert self.raised_by is not None
+        change = torch.from_numpy(by - self.raised_by).to(positions).reshape(-1, *[1] * (positions.ndim - 1))
+        return torch.where(positions < 0, positions, positions + change)
+
     def values(self, tensor: torch.Tensor) -> list[Any]:
         """Each row's value, in the form in which it came."""
-        ragged = self.extract(tensor)
+        ragged = self.extract(tensor if self.raised_by is None else self.raised(tensor, 0 * self.raised_by))
         values: Sequence[Any]
         if self.form == "python" or self.layout.levels is not None:
             values = ragged.tolist()

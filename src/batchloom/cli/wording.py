@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from batchloom.cli.exits import OutputError
 from batchloom.cli.options import CheckOptions, Options, flag_of
-from batchloom.core.errors import BatchError, Wording, dataset_row, wording
+from batchloom.core.errors import BatchError, Wording, dataset_row
 
 
 def _flags_of(options: type) -> dict[str, str]:
@@ -33,14 +33,6 @@ class CommandWording(Wording):
 
     def phrase(self, text: str) -> str:
         return self.phrases.get(text, text)
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = wording.set(self)
-        try:
-            yield
-        finally:
-            wording.reset(token)
 
 
 def run_wording(where: Callable[[int], str] | None = None) -> CommandWording:

@@ -6,7 +6,8 @@ import inspect
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -81,6 +82,14 @@ class Wording:
 
     def phrase(self, text: str) -> str:
         return text
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = wording.set(self)
+        try:
+            yield
+        finally:
+            wording.reset(token)
 
 
 wording: ContextVar[Wording] = ContextVar("wording", default=Wording())  # noqa: B039

@@ -66,6 +66,12 @@ def context_length(model: Any) -> int | None:
     return limit if offset is None else limit - int(offset) - 1
 
 
+def prompt_tokens(model: Any) -> int:
+    """How many learnt tokens a PEFT model puts before each row."""
+    config = getattr(model, "active_peft_config", None)
+    return getattr(config, "num_virtual_tokens", None) or 0
+
+
 def rope_switch(model: Any) -> int | None:
     """The width past which rotary positions are rescaled, if their scaling follows the width."""
     scaling = config_value(model, "rope_scaling") or {}
@@ -120,6 +126,7 @@ class ModelInfo:
     Attributes:
         model: What the step gets. `inner` is the module inside its wrappers.
         context: The most tokens that it has positions for.
+        prompt_tokens: How many learnt tokens it puts before each row. `context` is what they leave.
         rope_switch: The width past which its rotary positions are rescaled, for every row of the batch.
         shifts_labels: Whether its loss leaves out each row's first label.
         vocabulary, classes: How many values a token id and an integer label may take.
@@ -138,6 +145,7 @@ class ModelInfo:
     has_convolutions: bool
     weight_count: int
     context: int | None
+    prompt_tokens: int
     rope_switch: int | None
     shifts_labels: bool
     vocabulary: int | None
@@ -164,7 +172,8 @@ class ModelInfo:
             or bool(config_value(inner, "num_experts_per_tok")),
             has_convolutions=any(type(module).__name__.startswith("Conv") for module in modules),
             weight_count=sum(weight.numel() for weight in model.parameters()) if modules else 0,
-            context=context_length(inner),
+            context=(context := context_length(inner)) and context - prompt_tokens(model),
+            prompt_tokens=prompt_tokens(model),
             rope_switch=rope_switch(inner),
             shifts_labels=bool(shifts_labels(model)),
             vocabulary=vocabulary_size(inner),

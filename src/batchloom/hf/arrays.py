@@ -35,6 +35,7 @@ class Arrays:
     ) -> None:
         self._alone, self._joins_rows = alone, joins_rows
         self._names, self._beside, self._generated, self._pad_id = prediction_names, beside, generated, pad_id
+        self.is_empty = not (prediction_names or beside)
         self.can_score = bool(prediction_names) and LABEL_IDS in beside
 
     def tensors(self, results: Results) -> dict[str, Any]:

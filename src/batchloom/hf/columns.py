@@ -21,6 +21,7 @@ from batchloom.core.model import Borrowed, parameters_of, unwrap
 from batchloom.core.tree import walk
 from batchloom.hf.subclasses import has_own_loss, is_from, overrides
 from batchloom.loading.fetching import CollateWithIds, Fetched
+from batchloom.loading.sizes import Lengths
 from batchloom.loading.sources import is_instance
 from batchloom.running.inputs.adoption import own_copy
 from batchloom.running.inputs.collators import is_ours
@@ -76,11 +77,12 @@ class TrainerData:
         self.rows = _Peeked(self.rows, chain(head, rest))
         return head
 
-    def narrowed(self, carried: Collection[str] = ()) -> Any:
-        """The rows, without columns that would be decoded for nothing."""
+    def narrowed(self, lengths: Lengths, carried: Collection[str] = ()) -> Any:
+        """The rows, without columns that would be decoded for nothing. A `lengths` function may read any."""
         if not is_instance(self.rows, "datasets", "Dataset") or self.rows.format["type"] == "custom":
             return self.rows
-        unread = [name for name in self.rows.column_names if not self.reads(name) and name not in carried]
+        needed = self.rows.column_names if callable(lengths) else [*carried, str(lengths).partition(".")[0]]
+        unread = [name for name in self.rows.column_names if not self.reads(name) and name not in needed]
         rows = self.rows.remove_columns(unread) if unread else self.rows
         # Reading the Arrow table is quicker, but gives lists where the user's code expects the dataset's own rows.
         takes_lists = is_ours(self.collator) or is_from(self.collator, "transformers")
@@ -188,8 +190,7 @@ def _also_read(collator: Any, host_removes_columns: bool) -> set[str] | None:
         return {name.partition(".")[0] for name in collator.fields}
     if not isinstance(collator.objective, Objective):
         return None
-    own = getattr(collator.objective, "completion_mask", "special_tokens_mask")
-    return {own, *(name.partition(".")[0] for name in collator.fields)}
+    return {*collator.objective.read_fields, *(name.partition(".")[0] for name in collator.fields)}
 
 
 def _is_plain(leaf: Any) -> bool:

@@ -13,11 +13,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from batchloom.core.errors import BatchError, warn
 from batchloom.hf.subclasses import shares_rows_between_ranks
 from batchloom.loading.loader import Loader, loader
+from batchloom.loading.sizes import Lengths
 
 _PLAN_FILE = "batchloom_loader.json"
 
 
-def training_loader(trainer: Any, rows: Any, collator: Any, is_stream: bool) -> Loader:
+def training_loader(trainer: Any, rows: Any, collator: Any, is_stream: bool, lengths: Lengths) -> Loader:
     args, by_tokens = trainer.args, trainer.max_tokens is not None
     if shares_rows_between_ranks(trainer):
         raise BatchError("max_tokens= gives each rank other rows, which tensor or context parallelism cannot take.")
@@ -34,6 +35,7 @@ def training_loader(trainer: Any, rows: Any, collator: Any, is_stream: bool) -> 
         collator,
         max_tokens=trainer.max_tokens,
         batch_size=None if by_tokens else args.train_batch_size,
+        lengths=lengths,
         shuffle=not is_sequential and (by_tokens or not is_stream),
         sort=by_tokens and not is_sequential,
         seed=args.seed if args.data_seed is None else args.data_seed,

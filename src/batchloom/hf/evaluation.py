@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,11 +27,13 @@ from batchloom.hf.subclasses import has_own_loss, has_own_step
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.running.api import predict
+from batchloom.running.executors.base import CoupledLossError
 from batchloom.running.inputs.collators import for_validation
+from batchloom.running.loop import NeedsBatchesError
 from batchloom.running.options import Options, kept_names
 from batchloom.running.output.sinks import InMemory
 from batchloom.running.run import Run
-from batchloom.running.scoring.loss import LOSS_NAMES
+from batchloom.running.scoring.loss import LOSS_NAMES, LossFunction
 from batchloom.running.scoring.metrics import Metrics
 from batchloom.running.unbatch.outputs import is_empty
 
@@ -48,6 +51,7 @@ class Evaluation:
     def __init__(
         self,
         trainer: Any,
+        given: Options,
         data: TrainerData,
         predicts: bool,
         ignore_keys: list[str] | None,
@@ -55,7 +59,10 @@ class Evaluation:
     ) -> None:
         self._trainer, self._data, self._predicts, args = trainer, data, predicts, trainer.args
         head = data.peek(2)
+        kept = {name.partition(".")[0] for name in given.keep or ()}
         self._carried = data.carried(head[0]) if predicts else []
+        if isinstance(head[0], Mapping):
+            self._carried += [name for name in head[0] if name in kept and not data.takes(name)]
         data.collator = for_validation(data.collator, ModelInfo.of(trainer.model))
         self._collator = data.evaluating(head[0], self._carried)
         bare = self._collator if isinstance(data.collator, Collator) else data.evaluating(head[0], ())
@@ -67,7 +74,8 @@ class Evaluation:
         if max_tokens and not isinstance(head[0], Mapping):
             warn("max_tokens cannot measure rows that are not mappings, so per_device_eval_batch_size is used.")
             max_tokens = None
-        self._options = Options(
+        self._options = replace(
+            given,
             max_tokens=max_tokens,
             batch_size=None if max_tokens else args.per_device_eval_batch_size,
             num_workers=args.dataloader_num_workers,
@@ -82,7 +90,7 @@ class Evaluation:
             self._options = replace(self._options, max_tokens=None, batch_size=1)
         is_ours = isinstance(data.collator, Collator)
         hidden = [name for name in head[0] if not data.takes(name)] if is_ours else {*self._carried} - {*one}
-        self._step = TrainerStep(trainer, data, hidden, ignore_keys, predicts and self._generation is None)
+        self._step = TrainerStep(trainer, data, hidden, ignore_keys, predicts and self._generation is None, given)
         self._head, self._has_labels = head, any(name in one for name in trainer.label_names)
 
     def _first_outputs(self, step: Any) -> dict[str, list[Any]]:
@@ -105,12 +113,17 @@ class Evaluation:
         trainer, wanted = self._trainer, self._trainer.args.include_for_metrics
         step: Any = self._step
         outputs = self._first_outputs(step) if self._generation is None or self._has_labels else {}
-        has_loss = "loss" in outputs
+        kept = list(self._options.keep or ())
+        has_loss = self._options.wants_loss and bool("loss" in outputs or (outputs and self._options.loss))
         losses, loss_metrics = ["loss"] * (self._predicts and has_loss and "loss" in wanted), {}
         own = [name for name in (LABEL_IDS, INPUTS) if name in outputs] + losses
         if self._generation is not None:  # The loss takes a pass of its own.
-            scored = self._pass(step, losses, True) if has_loss else None
-            step = TrainerGenerate(trainer, self._generation, scored.padded("loss") if scored and losses else None)
+            of_loss = {name: name for name in kept if name in LOSS_NAMES} | dict.fromkeys(
+                [LOSSES] * len(losses), "loss"
+            )
+            scored = self._pass(step, [*of_loss.values()], True) if has_loss else None
+            columns = {name: scored.column(source) for name, source in of_loss.items()} if scored else {}
+            step = TrainerGenerate(trainer, self._generation, columns)
             own = [
                 "sequences",
                 *[LABEL_IDS] * self._has_labels,
@@ -122,7 +135,8 @@ class Evaluation:
         alone = {} if self._generation is not None else outputs
         arrays = Arrays(step.prediction_names, own, self._generates, self._pad_id(), alone, self._joins_rows)
         scoring = Scoring(trainer, arrays, keeps)
-        results = self._pass(step, [*step.prediction_names, *own, *carried], has_loss, scoring.relay, progress.reach)
+        names = [*step.prediction_names, *own, *carried, *kept]
+        results = self._pass(step, names, has_loss, scoring.relay, progress.reach)
         progress.finish()
         results.metrics.update(loss_metrics)
         return scoring.finish(results, prefix), results
@@ -135,20 +149,26 @@ class Evaluation:
         relay: RowsInOrder | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> Results:
-        trainer, collator, loss = self._trainer, self._collator, None
-        only_loss = wants_loss and not step.prediction_names and not has_own_loss(trainer)
-        if only_loss and isinstance(getattr(collator, "objective", None), Objective):
-            step = None  # The default step runs a vocabulary head on the scored positions only.
-        if wants_loss and SmoothedLoss.is_used(trainer) and getattr(collator, "packing", None) is None:
+        trainer, collator = self._trainer, self._collator
+        loss: LossFunction | None = None
+        has_default_loss = wants_loss and not (has_own_loss(trainer) or self._options.loss)
+        # The default step would leave out a router's term, which the trainer's loss has.
+        if has_default_loss and not step.prediction_names and not config_value(trainer.model, "output_router_logits"):
+            # It runs a vocabulary head on the scored positions only.
+            step = None if isinstance(getattr(collator, "objective", None), Objective) else step
+        if wants_loss and self._options.loss is not None:
+            loss = self._step.given_loss
+        elif wants_loss and SmoothedLoss.is_used(trainer) and getattr(collator, "packing", None) is None:
             loss = SmoothedLoss(trainer)
         window = None if relay is None else lambda: _BATCHES_A_WINDOW * trainer.args.eval_batch_size
         lockstep = Lockstep(Ranks(alone=trainer.args.world_size == 1))
         options = replace(self._options, step=step, keep=kept_names(keep), wants_loss=wants_loss, loss=loss)
         sink = InMemory(Metrics(None), relay or Keeper(DEFAULT_MEMORY_LIMIT), lockstep, passes_rows_on=bool(relay))
         # Autocast here tells the check how much rounding to expect.
-        with lockstep.guard(), trainer.accelerator.autocast():
-            run = Run(trainer.model, self._data.narrowed(self._carried), collator, options, lockstep, window)
-            return run.complete(sink, progress)
+        with lockstep.guard(), trainer.accelerator.autocast(), suppress(NeedsBatchesError):
+            rows = self._data.narrowed(options.lengths, self._carried)
+            return Run(trainer.model, rows, collator, options, lockstep, window).complete(sink, progress)
+        raise NotByRowsError(str(CoupledLossError()))
 
     def _pad_id(self) -> int:
         given = (self._trainer.processing_class, getattr(self._collator, "tokenizer", None))

@@ -18,6 +18,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
 from batchloom.running.executors.generate import Generate, holds_the_answer
+from batchloom.running.scoring.loss import LOSS_NAMES
 
 # What transformers generates where no length is set.
 _DEFAULT_NEW_TOKENS = 20
@@ -26,10 +27,10 @@ _DEFAULT_NEW_TOKENS = 20
 class TrainerGenerate(Generate):
     """`predictions` are the `sequences` after what came before them: the prompt, or the decoder's start token."""
 
-    axes = MappingProxyType(dict.fromkeys(("sequences", PREDICTIONS, LABEL_IDS, INPUTS, LOSSES), ("row",)))
+    axes = MappingProxyType(dict.fromkeys(("sequences", PREDICTIONS, LABEL_IDS, INPUTS, LOSSES, *LOSS_NAMES), ("row",)))
 
-    def __init__(self, trainer: Any, options: Mapping[str, Any], losses: torch.Tensor | None) -> None:
-        """`losses` has each dataset row's, to hand on beside its predictions."""
+    def __init__(self, trainer: Any, options: Mapping[str, Any], losses: Mapping[str, Any]) -> None:
+        """`losses` has columns with an entry for each dataset row, to hand on beside its predictions."""
         args, config = trainer.args, trainer.model.generation_config
         options = {name: value for name, value in options.items() if value is not None and name != "synced_gpus"}
         config = options.get("generation_config", config)
@@ -57,9 +58,8 @@ class TrainerGenerate(Generate):
                 preprocess(own[None], labels[row][None] if labels else None)[0] for row, own in enumerate(predictions)
             ]
         inputs = INPUTS in self._trainer.args.include_for_metrics and _by_row(batch, model.main_input_name)
-        losses = [] if self._losses is None else list(self._losses[batch.row_ids])
-        outputs: dict[str, Any] = {PREDICTIONS: predictions, LABEL_IDS: labels, INPUTS: inputs or [], LOSSES: losses}
-        return {"sequences": sequences, **outputs}
+        losses = {name: [column[row] for row in batch.row_ids or ()] for name, column in self._losses.items()}
+        return {"sequences": sequences, PREDICTIONS: predictions, LABEL_IDS: labels, INPUTS: inputs or [], **losses}
 
     def _sequences(self, model: Any, batch: Batch, prompts: list[torch.Tensor]) -> list[Any]:
         if self._max_length is None:

@@ -24,6 +24,8 @@ def prepared_for_evaluation(trainer: Any, description: str, prefix: str) -> Iter
             # A step that gathers, as trl's does, must see its own batch only.
             alone = {"gather": _gathered, "gather_for_metrics": _gathered, "pad_across_processes": _own, "reduce": _own}
             stack.enter_context(swapped(accelerator, **alone))
+            # The stock loop stores the accelerator's method, which would outlast the swap.
+            stack.enter_context(swapped(trainer, gather_function=trainer.gather_function))
             stack.enter_context(swapped(trainer.args, average_tokens_across_devices=False))
             if not (trainer.is_in_train or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
                 # Accelerate marks a model that it has prepared, and then does not wrap it in DDP when training starts,

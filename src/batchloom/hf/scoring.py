@@ -40,7 +40,7 @@ class Scoring:
             self._metrics = trainer.compute_metrics(with_results(tensors, batch), compute_result=is_last) or {}
 
     def finish(self, results: Results, prefix: str) -> EvalLoopOutput:
-        if not results.names:
+        if not results.names or self._arrays.is_empty:
             whole = with_results({"predictions": None, "label_ids": None}, results)
         elif self._trainer.args.eval_do_concat_batches:
             whole = self._arrays.whole(results)

@@ -11,10 +11,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.names import IGNORE, LABELS
-from batchloom.core.model import config_value, unwrap
+from batchloom.core.model import ModelInfo, config_value, unwrap
 from batchloom.hf.columns import TrainerData
 from batchloom.hf.subclasses import has_own_step, overrides
 from batchloom.hf.weighting import LabelCounter
+from batchloom.running.executors.model_call import requests_for
+from batchloom.running.options import Options
 from batchloom.running.unbatch.outputs import is_cache, is_empty
 
 # Kept beside the model's own outputs, under the names that an `EvalPrediction` has for them.
@@ -27,33 +29,46 @@ class TrainerStep:
     Args:
         hidden: Columns that the model must not get.
         predicts: Whether predictions are wanted, and not only the loss.
+        options: The trainer's own `keep` and `loss`.
 
     Attributes:
         prediction_names: The outputs that make up the predictions, known after the first call.
     """
 
     def __init__(
-        self, trainer: Any, data: TrainerData, hidden: Collection[str], ignore_keys: list[str] | None, predicts: bool
+        self,
+        trainer: Any,
+        data: TrainerData,
+        hidden: Collection[str],
+        ignore_keys: list[str] | None,
+        predicts: bool,
+        options: Options,
     ) -> None:
         self._trainer, self._data, self._hidden = trainer, data, hidden
         self._ignore_keys, self._predicts = ignore_keys, predicts
         generates = predicts and getattr(trainer.args, "predict_with_generate", False)
         self._is_subclasses, self._counter = has_own_step(trainer) or generates, LabelCounter(trainer)
         self.prediction_names: list[str] = []
+        self._kept, self._loss = {name.partition(".")[0] for name in options.keep or ()}, options.loss
+        self._requests = requests_for(ModelInfo.of(trainer.model), self._kept) if self._kept else {}
+        # Some trainers take a second pass to get the logits.
+        self._is_loss_only = not (predicts or self._loss or self._kept - {"loss", "loss_weight"})
+        self._outputs: list[Any] = []
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
         trainer = self._trainer
         # Lists that another collator made are the model's, as in the stock loop.
         given = {**batch, **({} if isinstance(self._data.collator, Collator) else batch.meta)}
         left_out = {*self._hidden, *self._data.spare(batch)}
-        inputs = {name: value for name, value in given.items() if name not in left_out}
+        inputs = {name: value for name, value in given.items() if name not in left_out} | self._requests
         # As in the stock loop, only the model's forward runs under mixed precision.
         with torch.autocast(trainer.args.device.type, enabled=False):
             with trainer.compute_loss_context_manager():
                 loss, outputs, labels = (self._subclasses if self._is_subclasses else self._stock)(model, inputs)
-            returned = {name: value for name, value in outputs.items() if self._predicts or name == "logits"}
+            wanted = {"logits", *self._kept}
+            returned = {name: value for name, value in outputs.items() if self._predicts or name in wanted}
             if self._predicts:
-                self.prediction_names = [name for name in outputs if name not in self._ignored()]
+                self.prediction_names = [name for name in outputs if not self._is_ignored(name)]
                 if trainer.preprocess_logits_for_metrics is not None and self.prediction_names:
                     whole = one_or_tuple([outputs[name] for name in self.prediction_names])
                     returned[PREDICTIONS] = trainer.preprocess_logits_for_metrics(whole, labels)
@@ -64,14 +79,22 @@ class TrainerStep:
             returned[INPUTS] = batch[getattr(model, "main_input_name", "input_ids")] if wants_inputs else None
         return {**returned, "loss": loss}
 
-    def _ignored(self) -> list[str]:
-        if self._ignore_keys is not None:
-            return self._ignore_keys
-        return config_value(self._trainer.model, "keys_to_ignore_at_inference") or []
+    def given_loss(self, _: Any, batch: Batch) -> tuple[Any, Any]:
+        """The trainer's `loss=`, on the model's own outputs for the batch that has just run."""
+        assert self._loss is not None
+        return self._loss(self._outputs.pop(), batch)
+
+    def _is_ignored(self, name: str) -> bool:
+        usual = config_value(self._trainer.model, "keys_to_ignore_at_inference") or []
+        is_extra = any(name.endswith(request.removeprefix("output_")) for request in self._requests)
+        return is_extra or name in (usual if self._ignore_keys is None else self._ignore_keys)
 
     def _subclasses(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
-        loss, predictions, labels = self._trainer.prediction_step(model, inputs, False, ignore_keys=self._ignore_keys)
-        return loss, {} if predictions is None else _named(predictions), labels
+        step = self._trainer.prediction_step
+        loss, predictions, labels = step(model, inputs, self._is_loss_only, ignore_keys=self._ignore_keys)
+        outputs = {} if predictions is None else _named(predictions)
+        self._outputs = [outputs] if self._loss else []
+        return loss, outputs, labels
 
     def _stock(self, model: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
         trainer, names = self._trainer, self._trainer.label_names
@@ -85,6 +108,7 @@ class TrainerStep:
             outputs = model(**inputs)
         if not isinstance(outputs, Mapping):
             outputs = _named(one_or_tuple(outputs) if isinstance(outputs, (tuple, list)) else outputs)
+        self._outputs = [outputs] if self._loss else []
         wanted = {name: value for name, value in outputs.items() if name != "loss"}
         return loss, {name: value for name, value in wanted.items() if not (is_cache(value) or is_empty(value))}, labels
 

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
+from batchloom.core.model import parameters_of
+
 
 def overrides(trainer: Any, method: str, after: type | None = None) -> bool:
     """Whether a class other than the stock trainers and batchloom's defines the method; or one of the bases `after`."""
     kinds = type(trainer).__mro__
     owners = (kind for kind in kinds[kinds.index(after) if after else 0 :] if method in vars(kind))
     return method in vars(trainer) or any(not is_from(kind, "transformers", "batchloom") for kind in owners)
+
+
+def arguments_after(trainer: Any, after: type) -> set[str]:
+    """The names of the arguments that the constructors of the bases `after` take."""
+    kinds = type(trainer).__mro__
+    return {name for kind in kinds[kinds.index(after) + 1 : -1] for name in parameters_of(kind.__init__)[0]}  # type: ignore[misc]
 
 
 def is_from(kind: Any, *packages: str) -> bool:

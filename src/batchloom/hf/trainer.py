@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_last_checkpoint
 
 from batchloom.batching.collator import Collator
 from batchloom.core.adapters import swapped
-from batchloom.core.errors import BatchError, require_positive, warn
+from batchloom.core.errors import BatchError, Wording, require_positive, warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.hf.columns import Filtered, TrainerData, is_stream
 from batchloom.hf.epochs import Epochs, training_loader
 from batchloom.hf.evaluation import Evaluation, NotByRowsError
 from batchloom.hf.preparation import prepared_for_evaluation
-from batchloom.hf.subclasses import needs_equal_steps, overrides
+from batchloom.hf.subclasses import arguments_after, needs_equal_steps, overrides
 from batchloom.hf.weighting import LabelCounter, shares_of, weighted_step
 from batchloom.results.results import Results
+from batchloom.running.options import Options, kept_names
+from batchloom.running.scoring.loss import LossFunction
+from batchloom.running.unbatch.axes import Declared
 
 _Host: Any = Any if TYPE_CHECKING else object
 _ROWS = "batchloom_rows"
@@ -30,6 +33,24 @@ class Predictions(PredictionOutput):
     """The stock named tuple, which also has the unpadded `results`."""
 
     results: Results | None
+
+
+class _TrainerWording(Wording):
+    """Messages advise only what a trainer's user can set."""
+
+    def option(self, name: str, value: object) -> str:
+        if name == "batch_size":
+            return super().option("per_device_eval_batch_size", value)
+        if name in ("context", "stride", "out", "device", "dtype", "sharded", "memory_limit"):
+            return f"batchloom.evaluate({super().option(name, value)})"
+        return super().option(name, value)
+
+
+def _options(lengths: Any = None, axes: Any = None, loss: Any = None, check: Any = True, keep: Any = ()) -> Options:
+    if not (lengths is None or isinstance(lengths, str) or callable(lengths)):
+        raise BatchError("a trainer has several datasets, so its lengths= is a field's name or a function of a row.")
+    wanted = loss is not False
+    return Options(lengths=lengths, axes=axes, loss=loss or None, wants_loss=wanted, check=check, keep=kept_names(keep))
 
 
 class TrainerMixin(_Host):  # type: ignore[misc]
@@ -42,6 +63,11 @@ class TrainerMixin(_Host):  # type: ignore[misc]
     Args:
         max_tokens: The most tokens in a batch, padding included, in place of the arguments' batch sizes. Without it,
             training has the stock trainer's batches.
+        lengths: How `max_tokens` measures a row: a field's name or a function, as for `loader`.
+        axes, loss, check: As for `evaluate`. They apply to evaluation and prediction only.
+        keep: More outputs and input fields for `results`, such as "loss" or "log_prob".
+
+    An option that the other base class has too, as some have `loss`, goes to that class.
 
     Attributes:
         results: The unpadded `Results` of the last evaluation or prediction.
@@ -54,9 +80,22 @@ class TrainerMixin(_Host):  # type: ignore[misc]
                 f"TrainerMixin has no effect after the trainer. Write class {cls.__name__}(TrainerMixin, ...)."
             )
 
-    def __init__(self, *args: Any, max_tokens: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        max_tokens: int | None = None,
+        lengths: str | Callable[[Any], Any] | None = None,
+        axes: Declared | None = None,
+        loss: LossFunction | Literal[False] | None = None,
+        check: bool | None = None,
+        keep: str | Iterable[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
         require_positive(max_tokens=max_tokens)
-        self.max_tokens = max_tokens
+        given = {"lengths": lengths, "axes": axes, "loss": loss, "check": check, "keep": keep}
+        given = {name: value for name, value in given.items() if value is not None}
+        kwargs |= {name: given.pop(name) for name in given.keys() & arguments_after(self, TrainerMixin)}
+        self.max_tokens, self._run_options = max_tokens, _options(**given)
         self.results: Results | None = None
         self._epochs, self._checkpoint = Epochs(), None
         self._counter: LabelCounter | None = None
@@ -86,10 +125,10 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             collator.bind_model(self.model)
         if self.max_tokens is not None or isinstance(collator, Collator):
             data = TrainerData(self, loader, self.train_dataset)
-            rows, filtered = data.narrowed(), Filtered(collator, data)
+            rows, filtered = data.narrowed(self._run_options.lengths), Filtered(collator, data)
             # The stock trainer's loader cuts a stream's batches up between ranks, which only equal widths survive.
             if self.max_tokens is not None or streams:
-                loader = own = training_loader(self, rows, filtered, streams)
+                loader = own = training_loader(self, rows, filtered, streams, self._run_options.lengths)
             else:
                 with (
                     swapped(self, train_dataset=rows, data_collator=filtered),
@@ -168,15 +207,16 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             data = TrainerData(self, dataloader, rows)
             if not data.peek(1):
                 return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
-            evaluation = Evaluation(self, data, predicts, ignore_keys, self._generation)
+            with _TrainerWording().active():
+                evaluation = Evaluation(self, self._run_options, data, predicts, ignore_keys, self._generation)
+                with prepared_for_evaluation(self, description, metric_key_prefix) as timings:
+                    self.callback_handler.eval_dataloader = dataloader
+                    output, self.results = evaluation.run(dataloader, description == "Prediction", metric_key_prefix)
         except NotByRowsError as reason:
             warn(f"this evaluation is left to the stock loop, where batching can change results, since {reason}.")
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        with prepared_for_evaluation(self, description, metric_key_prefix) as timings:
-            self.callback_handler.eval_dataloader = dataloader
-            output, self.results = evaluation.run(dataloader, description == "Prediction", metric_key_prefix)
         output.metrics.update(timings)  # type: ignore[union-attr]
         self._evaluated = description != "Prediction"
         return output

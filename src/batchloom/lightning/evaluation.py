@@ -59,7 +59,9 @@ class Evaluation(Callback):
         overwrite: bool = False,
     ) -> None:
         self._metrics, names = metrics, None if keep is None else kept_names(keep)
-        self._predicting = Options(keep=names, wants_loss=keeps_loss(names), loss=loss or None, axes=axes, check=check)
+        self._predicting = Options(
+            keep=names, wants_loss=keeps_loss(names), loss=loss or None, axes=axes, check=check, has_own_batches=True
+        )
         self._evaluating = replace(
             self._predicting,
             keep=names or (),

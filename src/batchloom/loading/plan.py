@@ -170,8 +170,10 @@ class Plan:
         return self._all_sizes
 
     def _window_rows(self, most: int) -> int:
-        rows = (self.window() if callable(self.window) else self.window) or most
-        # Whole batches only, or every window would end in a short one.
+        return self.in_whole_batches((self.window() if callable(self.window) else self.window) or most)
+
+    def in_whole_batches(self, rows: int) -> int:
+        """A window's size, rounded up so that it does not end in a short batch."""
         batch_rows = self.budget.max_rows if isinstance(self.budget, Budget) and not self.budget.max_tokens else None
         return rows if batch_rows is None else -(-rows // batch_rows) * batch_rows
 

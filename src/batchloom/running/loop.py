@@ -6,13 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
+from batchloom.core.errors import BatchError, option, warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.results.results import Results
 from batchloom.running.executors.forward import ForwardExecutor
-from batchloom.running.executors.ladder import Ladder
+from batchloom.running.executors.ladder import AS_GIVEN, Ladder
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.output.sinks import Sink
+
+
+class NeedsBatchesError(BatchError):
+    """The loss depends on the batch, and the caller has chosen none. All ranks raise it at the same point."""
 
 
 class Loop:
@@ -27,6 +32,8 @@ class Loop:
         windows = schedule.windows()
         window = next(windows, None)
         while window is not None:
+            if self.ladder.rung is AS_GIVEN:
+                schedule.keep_input_order()
             with running():
                 for batch in schedule.batches(window, self._sink.done):
                     self._lockstep.tick()
@@ -76,9 +83,19 @@ class Loop:
             return True
         self.ladder.doubts_earlier_rows = True
         self._take_lowest_rung()
+        if self.ladder.rung is AS_GIVEN:
+            self._keep_batches()
         self._lockstep.rows -= self._sink.discard(self.ladder.rung.name)
         self._lockstep.doubts = self._lockstep.any_doubts = self.ladder.doubts_earlier_rows = False
         return False
+
+    def _keep_batches(self) -> None:
+        if not self._executor.options.has_own_batches:
+            raise NeedsBatchesError(
+                f"{self.ladder.reason}. Choose the batches with {option('batch_size')} and without "
+                f"{option('max_tokens')}, or skip the loss with {option('loss', False)}."
+            )
+        warn(f"{self.ladder.reason}, so {AS_GIVEN.cost}.")
 
     def _take_lowest_rung(self) -> None:
         for name, reason in self._lockstep.share((self.ladder.rung.name, self.ladder.reason)):

@@ -26,6 +26,7 @@ class Options:
         keep: `None` is every output that belongs to rows.
         wants_scores: Whether there are metric objects, which need `predictions` and `targets`.
         takes_axes: Whether the caller can declare `axes`. If not, an axis that follows no input makes rows run alone.
+        has_own_batches: Whether the caller has chosen batches, which a loss that depends on the batch can keep.
     """
 
     keep: tuple[str, ...] | None = ()
@@ -37,6 +38,7 @@ class Options:
     targets: Choice = None
     axes: Declared | None = None
     takes_axes: bool = True
+    has_own_batches: bool = False
     check: bool = True
     context: int | None = None
     stride: int | None = None
@@ -57,6 +59,11 @@ class Options:
     def names(self) -> list[str]:
         """What is kept or scored."""
         return [*(self.keep or ()), *(name for name in (self.predictions, self.targets) if isinstance(name, str))]
+
+    @property
+    def quiet_names(self) -> set[str]:
+        """The fields that the caller has a use for, so that a model which does not take them is no cause to warn."""
+        return {name.partition(".")[0] for name in (*self.names, self.lengths) if isinstance(name, str)}
 
 
 def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
     if options.step is not None:
         return ForwardExecutor(model, collator, options, options.step, transfer)
     scores_language = isinstance(collator.objective, Objective) and options.wants_loss and options.loss is None
-    step = ModelCall(model, options.names, options.wants_loss)
+    step = ModelCall(model, options)
     return (LanguageExecutor if scores_language else ForwardExecutor)(model, collator, options, step, transfer)
 
 
@@ -74,12 +74,14 @@ class Run:
         self._running = ShardedWeights(shards, lockstep).gathered_on_demand
         self.borrowed = Borrowed(info.model, options.device, options.dtype)
         with self._running():  # The check of packing runs the model.
-            collator = CollatorInfo.of(informed(for_evaluation(collator, info), source))
+            collator = for_evaluation(collator, info, isinstance(options.step, Generate))
+            collator = CollatorInfo.of(informed(collator, source))
         device, preparer = self.borrowed.device, Preparer(collator, options.names)
         self._executor = executor = executor_for(
             info, collator, options, transfer_for(device, self.borrowed.input_dtype)
         )
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
+        executor.losses.sample = self._schedule.sample
 
     def folder(self, folder: Path, overwrite: bool, metrics: Metrics) -> OnDisk:
         parts = self._executor, self._schedule, self._lockstep

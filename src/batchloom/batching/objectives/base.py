@@ -22,6 +22,8 @@ class Objective:
 
     # Fields that the objective reads from `batch.meta`, so that the collator does not try to pad them.
     meta_fields: tuple[str, ...] = ()
+    # Numeric fields that it reads and the model does not take, so that a trainer does not drop them.
+    read_fields: tuple[str, ...] = ("special_tokens_mask",)
     # Whether the labels are a sequence of their own, and not one for each input token.
     has_decoder = False
     # The name of the loss, and how many positions ahead of an output its target lies.
@@ -40,6 +42,10 @@ class Objective:
 
     def for_evaluation(self: Self) -> Self:
         """An objective that gives a row the same labels every time."""
+        return self
+
+    def for_generation(self: Self) -> Self:
+        """An objective that accepts prompts, which have nothing to score."""
         return self
 
     def settings(self) -> dict[str, Any]:

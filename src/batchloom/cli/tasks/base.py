@@ -23,6 +23,7 @@ from batchloom.core.errors import BatchError, count
 from batchloom.core.model import ModelInfo, context_length
 from batchloom.results.results import Results
 from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.options import Options as RunOptions
 
 Row = dict[str, Any]
 TRUNCATED, SKIPPED = "truncated", "skipped"
@@ -252,7 +253,8 @@ def reading_step(
 
     The settings are arguments of a `partial`, so that a resumed run compares them.
     """
-    step = functools.partial(_step, ModelCall(ModelInfo.of(model), keep, wants_loss), read, **settings)
+    call = ModelCall(ModelInfo.of(model), RunOptions(keep=tuple(keep), wants_loss=wants_loss))
+    step = functools.partial(_step, call, read, **settings)
     return {"step": step, "axes": dict(axes), "loss": None if wants_loss else False}
 
 

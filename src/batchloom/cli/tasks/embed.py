@@ -25,6 +25,7 @@ from batchloom.cli.tasks.classify import as_tensors, correlations, numbers_of
 from batchloom.cli.terminal import warning
 from batchloom.core.model import ModelInfo, context_length
 from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.options import Options as RunOptions
 
 # In the order in which several are joined. Older configs have a switch for each.
 _SWITCHES = {
@@ -196,7 +197,8 @@ class Embed(Task):
 
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         recipe = self._recipe
-        step = functools.partial(_step, ModelCall(ModelInfo.of(model), keep, False), recipe.modes, recipe.layers)
+        call = ModelCall(ModelInfo.of(model), RunOptions(keep=tuple(keep), wants_loss=False))
+        step = functools.partial(_step, call, recipe.modes, recipe.layers)
         vector = ("row", None) if recipe.modes else ("row", IDS, None)
         axes = {"embedding": vector, "second_embedding": vector, "similarity": ("row",)}
         return {"step": step, "axes": axes, "loss": False}

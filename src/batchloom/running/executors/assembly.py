@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective, shifted
+from batchloom.batching.objectives.causal import CausalLM
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
@@ -43,7 +45,11 @@ def wanted_outputs(returned: Any, named: Mapping[Any, Any], batch: Batch, option
     wanted = Returned({}, {}, {}, list(map(str, outputs)))
     unnamed = [name for name, value in outputs.items() if name != "loss" and not is_cache(value)]
     for name in unnamed if options.keep is None else options.keep:
-        if name != "loss" and (found := find(outputs, name)) is not None and not is_empty(found[1]):
+        if (
+            (name != "loss" or not options.wants_loss)
+            and (found := find(outputs, name)) is not None
+            and not is_empty(found[1])
+        ):
             wanted.kept[name] = found[0]
             wanted.outputs[found[0]] = plain(found[1], caches=options.keep is not None)
     if options.wants_scores:
@@ -79,10 +85,22 @@ class Assembler:
     ) -> Chunk:
         totals = Totals.of(batch.axes, loss, self._scores_language, window)
         kept = self._kept(batch, returned, columns, loss)
+        if loss is not None and "log_prob" not in returned.kept and isinstance(sums := kept.get(("log_prob",)), Ragged):
+            # An empty sum is 0, which would be the best score there is.
+            lost = self._lost_targets(batch, loss)
+            sums.values[lost] = math.nan
+            totals.note_unscored([batch.row_ids[position] for position in lost])
         chunk = Chunk(np.array(batch.row_ids, np.int64), kept, {TOTALS: totals.to_json()})
         if self._options.wants_scores and (scores := self._scores(batch, returned, columns, loss)) is not None:
             scores.attach(chunk)
         return chunk
+
+    def _lost_targets(self, batch: PreparedBatch, loss: RowLoss) -> list[int]:
+        """The rows that were cut, or that a mask leaves without a target, and that now have nothing to score."""
+        empty = (loss.weights == 0).nonzero()[:, 0].tolist()
+        if not empty or not isinstance(self._objective, CausalLM):
+            return [position for position in empty if position in batch.batch.truncated_rows]
+        return [position for position in empty if batch.axes.lengths(((IDS,), 0))[position] > 1]
 
     def _may_lack(self, batch: PreparedBatch, name: str) -> bool:
         """Whether the field is optional, so that a whole batch may be without it."""
@@ -102,6 +120,12 @@ class Assembler:
                 kept |= inputs
             elif self._may_lack(batch, LABELS if name in LOSS_NAMES else name):
                 kept[(name,)] = [None] * len(batch)
+            elif name in LOSS_NAMES and loss is not None:
+                raise BatchError(
+                    f"{option('keep')} names it, but the loss is not a plain cross-entropy of the logits. "
+                    "For a language model, give the collator an objective, such as CausalLM().",
+                    field=name,
+                )
             else:
                 raise not_found(name, returned.available, batch.field_names(), option("keep"))
         return kept
@@ -115,7 +139,9 @@ class Assembler:
             (TARGETS, self._options.targets, LABELS),
         ):
             name = choice if isinstance(choice, str) else default
-            if role in returned.scored:
+            if role == TARGETS and not callable(choice) and name == name_of(found[0][0]):
+                candidates = self._other_than_predictions(batch, returned, name)
+            elif role in returned.scored:
                 candidates = _under(columns, returned.scored[role])
             elif name == LABELS and LABELS in batch.batch:
                 candidates = batch.collated_field(self._with_targets(batch.batch, returned, loss), name)
@@ -137,6 +163,16 @@ class Assembler:
         if self._options.targets in (None, LABELS) and (labels := batch.axes.placements.get((LABELS,))) is not None:
             marks = marks_ignored(batch.batch) or labels.present is not None
         return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form, marks)
+
+    def _other_than_predictions(self, batch: PreparedBatch, returned: Returned, name: str) -> dict[Path, Cells]:
+        """Where the predictions and the targets have one name, the first are an output and the second an input."""
+        if PREDICTIONS in returned.scored and (given := batch.field(name)):
+            return given
+        raise BatchError(
+            "predictions= and targets= both name it, so the metrics would compare it with itself. The outputs are "
+            f"{returned.available} and the input fields are {batch.field_names()}. Name one of each.",
+            field=name,
+        )
 
     def _with_targets(self, batch: Batch, returned: Returned, loss: RowLoss | None) -> Batch:
         """The batch with each label at the position of the output that predicts it, as the loss has them."""

@@ -38,6 +38,13 @@ class CannotBatchError(Exception):
         self.needs_alone = needs_alone
 
 
+class CoupledLossError(CannotBatchError):
+    """The loss of a row depends on the others in its batch, so it has none alone."""
+
+    def __init__(self) -> None:
+        super().__init__("the loss compares the rows of a batch with each other, and depends on the batch")
+
+
 class Logits(NamedTuple):
     """A part of one row's logits, for the check. In generation they are by step, beside the `tokens` chosen."""
 

@@ -20,11 +20,11 @@ from batchloom.running.executors.base import CannotBatchError, Logits, Rows
 from batchloom.running.executors.batch_loss import BatchLoss
 from batchloom.running.executors.cpu_kernels import quick_kernels
 from batchloom.running.executors.device import Transfer, is_out_of_memory
-from batchloom.running.executors.model_call import refuse_unknown_ids
+from batchloom.running.executors.model_call import ModelCall, refuse_unknown_ids
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options, Step
-from batchloom.running.scoring.loss import RowLoss, Terms, loss_terms, row_loss, token_losses
+from batchloom.running.scoring.loss import OF_THE_BATCH, REPLAYED, RowLoss, Terms, checked_losses, loss_terms
 from batchloom.running.unbatch.infer_axes import choose_rows
 from batchloom.running.unbatch.outputs import named_outputs
 from batchloom.running.unbatch.rows import Rules, Unbatcher
@@ -40,8 +40,9 @@ class ForwardExecutor:
         self, model: ModelInfo, collator: CollatorInfo, options: Options, step: Step, transfer: Transfer
     ) -> None:
         self.model, self.collator, self.options, self.step, self.transfer = model, collator, options, step, transfer
-        self.losses = BatchLoss(model, collator, lambda batch: self._start(batch)[1]().terms)
-        self._unbatcher = Unbatcher({**getattr(step, "axes", {}), **(options.axes or {})})
+        is_stock = model.is_transformers and isinstance(step, ModelCall)
+        self.losses = BatchLoss(model, collator, lambda batch: self._start(batch)[1]().terms, self._is_coarse, is_stock)
+        self._unbatcher = Unbatcher({**getattr(step, "axes", {}), **(options.axes or {})}, model.prompt_tokens)
         self._assembler = Assembler(model, collator, options)
         self._kernels = quick_kernels(model.model)
         self._waiting: deque[PreparedBatch] = deque()
@@ -112,12 +113,15 @@ class ForwardExecutor:
                 refuse_unknown_ids(self.model, batch.inputs())
             self.model.forget_widths()
             moved = self.transfer.to_device(batch.inputs())
-            with self._looking_for_autocast(batch.is_checked):
+            recorder = self.losses.recorder(moved)
+            with self._looking_for_autocast(batch.is_checked), recorder or nullcontext():
                 returned, terms = self.call(moved, logits if batch.is_checked else None)
             outputs = named_outputs(returned)
             if terms is None and options.wants_loss:
                 objective, shifts = self.collator.objective, self.model.shifts_labels
                 terms = loss_terms(returned, outputs, moved, options.loss, objective, shifts)
+                if recorder is not None and (replayed := recorder.replay(outputs.get("loss"))) is not None:
+                    terms[REPLAYED] = replayed
             wanted = wanted_outputs(returned, outputs, moved, options)
         except BatchError as error:
             error.locate(batch.row_ids)
@@ -153,7 +157,7 @@ class ForwardExecutor:
             raise CannotBatchError(f"the output {name_of(per_batch[0])!r} has no axis of rows", needs_alone=True)
         rows = self._rows(batch, returned, rules, loss)
         for probe, its in probes if batch.is_checked else ():
-            its_loss = row_loss(its.terms, probe.batch) if loss is not None and its.terms else None
+            its_loss = None if loss is None else self.losses.of_probe(its.terms, probe)
             if (its_loss is None) == (loss is None):
                 row = probe.row_ids[0]
                 rows.alone[row] = self._rows(probe, its, rules, its_loss).values(row)
@@ -164,8 +168,12 @@ class ForwardExecutor:
         if self.options.keep is None:
             columns = self._assembler.without(columns, rules.per_batch())
         chunk = self._assembler.chunk(batch, returned, columns, loss, self.window)
-        outputs = {**columns, ("loss",): token_losses(loss)} if batch.is_checked and loss is not None else columns
-        return Rows(chunk, outputs, returned.logits, self._saw_autocast or self.transfer.is_coarse(self.model))
+        if batch.is_checked and loss is not None and loss.form != OF_THE_BATCH:
+            columns = {**columns, **checked_losses(loss)}
+        return Rows(chunk, columns, returned.logits, self._is_coarse())
+
+    def _is_coarse(self) -> bool:
+        return self._saw_autocast or self.transfer.is_coarse(self.model)
 
     # Finding the outputs' axes.
 

@@ -234,7 +234,8 @@ class Generate:
         }
         # Positions are left to `generate`, which extends them.
         taken -= {LABELS, "position_ids", *(DECODER if holds_the_answer(batch) else ())}
-        if left_out := [name for name in batch if name not in taken and name not in self.quiet_fields]:
+        made = {path[0] for path, placement in batch.known_placements.items() if placement.derived}
+        if left_out := [name for name in batch if name not in taken and name not in self.quiet_fields | made]:
             self.quiet_fields.update(left_out)
             warn(f"the fields {left_out} were left out, since neither the model's generate nor its forward names them.")
         return {name: value for name, value in batch.items() if name in taken}
@@ -252,7 +253,9 @@ class GenerateExecutor(ForwardExecutor):
             raise BatchError("packed rows cannot generate. Use a Collator without pack=True.")
         self._generate = step = copy.copy(step)
         step.collators_tokenizer, step.known_model = collator.tokenizer, model
-        step.quiet_fields = {*step.quiet_fields, *options.names}
+        step.quiet_fields = {*step.quiet_fields, *options.quiet_names}
+        if options.predictions == "text" and step.tokenizer is None:  # Also where the rows have a `text` of their own.
+            step.tokenizer = collator.tokenizer
         super().__init__(model, collator, options, step, transfer)
         self.growth = step.max_new_tokens, step.copies(model.model)
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from batchloom.batching.names import IDS
-from batchloom.core.errors import option, warn
+from batchloom.core.errors import BatchError, option, warn
 from batchloom.loading.plan import Budget
-from batchloom.running.executors.base import CannotBatchError, Pending, Rows
+from batchloom.running.executors.base import CannotBatchError, CoupledLossError, Pending, Rows
 from batchloom.running.executors.check import ChangedError, Check
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.recovery import Recovery
@@ -55,7 +55,7 @@ def _grouped(keys: Sequence[Hashable]) -> list[list[int]]:
 
 
 _IF_NEED_BE = "or one at a time if that fails too"
-PACKED, PADDED, EQUAL_SHAPES, ALONE = RUNGS = (
+PACKED, PADDED, EQUAL_SHAPES, ALONE, AS_GIVEN = RUNGS = (
     Rung("packed", lambda batch: [batch]),
     Rung("padded", _padded, f"rows run padded, {_IF_NEED_BE}. The padding takes extra time"),
     Rung(
@@ -64,6 +64,8 @@ PACKED, PADDED, EQUAL_SHAPES, ALONE = RUNGS = (
         f"rows run without padding, beside rows of equal shape only, {_IF_NEED_BE}. That takes a pass for each shape",
     ),
     Rung("alone", _alone, "rows run one at a time. That takes a pass for each row"),
+    # Not a step further from batching, but the only one for a loss that rows do not have alone.
+    Rung("as given", lambda batch: [batch], "your batches are kept, and each row gets the loss of its batch"),
 )
 
 
@@ -119,7 +121,7 @@ class Ladder:
         if RUNGS.index(rung) > RUNGS.index(self.rung):
             is_first, self.reason = not self.reason, reason or self.reason
             self._enter(rung)
-            if reason and is_first:
+            if reason and is_first and rung is not AS_GIVEN:  # That is told once the run is known to have batches.
                 unchecked = f" {option('check', False)} keeps the speed, and the differences."
                 warn(f"{reason}, so {rung.cost}.{unchecked * self.doubts_earlier_rows}")
 
@@ -128,7 +130,7 @@ class Ladder:
         self._enter(self.rung)
 
     def _enter(self, rung: Rung) -> None:
-        self.rung = rung
+        self.rung, self._executor.losses.is_of_the_batch = rung, rung is AS_GIVEN
         self._check = Check(self._executor, self._inner) if self._checks and rung is not ALONE else None
 
     def _make_ready(self, wait: bool) -> bool:
@@ -137,6 +139,7 @@ class Ladder:
             if (rows := next(self._inner.finished(wait and not has_more), None)) is not None:
                 self._ready.append(rows)
                 batch = self._pending.batch_of(rows.row_ids[0])
+                self._require_whole(batch, rows)
                 if self._check is not None and (position := self._check.suspect(batch, rows)) is not None:
                     self._ready.extend(self._inner.finished(wait=True))
                     self._check.compare_alone(batch, [rows], [position])
@@ -150,8 +153,12 @@ class Ladder:
                 return False
         return True
 
+    def _require_whole(self, batch: PreparedBatch, rows: Rows) -> None:
+        if self.rung is AS_GIVEN and len(rows.row_ids) < len(batch):
+            raise CannotBatchError("a batch does not fit in memory")
+
     def _apart(self, batch: PreparedBatch) -> list[PreparedBatch]:
-        keys = self._executor.groups(batch) if len(batch) > 1 else None
+        keys = self._executor.groups(batch) if len(batch) > 1 and self.rung is not AS_GIVEN else None
         if keys is None or len(set(keys)) == 1:
             return [batch]
         return [(batch.unpadded if self.rung is EQUAL_SHAPES else batch.take)(rows) for rows in _grouped(keys)]
@@ -164,6 +171,7 @@ class Ladder:
         self._ready.extend(self._inner.finished(wait=True))
         self._inner.submit(batch := replace(batch, is_checked=True))
         results = list(self._inner.finished(wait=True))
+        self._require_whole(batch, results[0])
         self._check.verify(batch, results)
         self._ready.extend(results)
 
@@ -176,10 +184,21 @@ class Ladder:
     def _fall(self, error: CannotBatchError | UnknownAxisError) -> None:
         unfinished, options = self._take_back(), self._executor.options
         if isinstance(error, UnknownAxisError):
-            if self.rung is ALONE or (options.takes_axes and self._executor.collator.is_ours):
+            if self.rung in (ALONE, AS_GIVEN) or (options.takes_axes and self._executor.collator.is_ours):
                 raise error
             reason = f"the output {error.field!r} has an axis whose padding cannot be told from its values"
             error = CannotBatchError(reason, needs_alone=True)
+        if self.rung is AS_GIVEN:
+            raise BatchError(
+                f"{error}. The rows cannot run in another way, since {CoupledLossError()}. "
+                f"Lower {option('batch_size')}, or get the loss and the other outputs in two calls."
+            )
+        if isinstance(error, ChangedError) and options.wants_loss:
+            try:  # Alone, a loss that compares rows would pass every check, and mean nothing.
+                self._executor.losses.examine(unfinished[0])
+            except CoupledLossError as coupled:
+                error = coupled
         self._given.extend(unfinished)
-        self.doubts_earlier_rows |= isinstance(error, ChangedError)
-        self.go_down((ALONE if error.needs_alone else RUNGS[RUNGS.index(self.rung) + 1]).name, str(error))
+        self.doubts_earlier_rows |= isinstance(error, (ChangedError, CoupledLossError))
+        lower = AS_GIVEN if isinstance(error, CoupledLossError) else RUNGS[RUNGS.index(self.rung) + 1]
+        self.go_down((ALONE if error.needs_alone else lower).name, str(error))

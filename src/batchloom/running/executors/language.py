@@ -19,7 +19,7 @@ from batchloom.core.model import ModelInfo
 from batchloom.running.executors.base import Logits
 from batchloom.running.executors.device import Transfer
 from batchloom.running.executors.forward import ForwardExecutor, note_logits
-from batchloom.running.executors.vocabulary_head import HeadDiffersError, run_without_head
+from batchloom.running.executors.vocabulary_head import HeadDiffersError, own_positions, run_without_head
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.options import Options, Step
 from batchloom.running.scoring.loss import LOSS_NAMES, Terms, log_normaliser, log_probabilities, loss_terms, row_loss
@@ -60,7 +60,13 @@ class LanguageExecutor(ForwardExecutor):
                 self._slices_head = False
         if logits:
             logits.clear()
-        return super().call(batch, logits)
+        return self._without_balancing(super().call(batch, logits)[0]), None
+
+    def _without_balancing(self, returned: Any) -> Any:
+        """A mixture of experts adds to its loss how unevenly the batch used them, which is no part of the objective."""
+        outputs = named_outputs(returned)
+        adds = self.model.has_experts and any(str(name).endswith(("aux_loss", "z_loss")) for name in outputs)
+        return {name: value for name, value in outputs.items() if name != "loss"} if adds else returned
 
     def _long_rows(self, batch: Batch) -> list[int]:
         tokens = batch.known_placements.get((IDS,))
@@ -94,8 +100,9 @@ class LanguageExecutor(ForwardExecutor):
         trial = crop(row, list(places), self._objective.has_decoder)
         to_cpu = Transfer(torch.device("cpu"), None).to_cpu
         try:
-            outputs = named_outputs(self.step(self.model.model, trial))
-            plain = row_loss(to_cpu(loss_terms(outputs, outputs, trial, None, self._objective))(), trial)
+            outputs = named_outputs(self._without_balancing(self.step(self.model.model, trial)))
+            terms = loss_terms(outputs, outputs, trial, None, self._objective, self.model.shifts_labels)
+            plain = row_loss(to_cpu(terms)(), trial)
             sliced = row_loss(to_cpu(self._sliced(trial, self._objective.targets(trial))[1])(), trial)
         except Exception:  # Whatever is wrong with the model or the rows will show on the plain path.
             return False
@@ -143,7 +150,7 @@ class LanguageExecutor(ForwardExecutor):
             except HeadDiffersError:
                 self._slices_head = False
         outputs = self._unlabelled(window)
-        logits = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
+        logits = own_positions(outputs["logits"] if "logits" in outputs else next(iter(outputs.values())), targets)
         return -log_probabilities(logits, targets, log_normaliser(logits))
 
 

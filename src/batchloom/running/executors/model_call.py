@@ -13,6 +13,7 @@ from batchloom.batching.packing import PACK_ITEMS
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import ModelInfo, config_value, is_transformers_model, parameters_of
 from batchloom.running.inputs.adoption import AdoptedBatch
+from batchloom.running.options import Options
 from batchloom.running.unbatch.outputs import CACHE_NAMES
 
 # A wrapper that takes `**kwargs` hands them to a model that needs these, whether or not it names them.
@@ -22,12 +23,10 @@ _ALWAYS_WANTED = (IDS, MASK, LABELS, "token_type_ids", "position_ids")
 class ModelCall:
     """Calls the model with the fields that its `forward` names, and asks it for the outputs that are kept.
 
-    Args:
-        names: What is kept or scored. Input fields among them are not reported as left out.
-        wants_loss: Without it, labels are held back from a model that would only compute a loss from them.
+    Where no loss is wanted, labels are held back from a model that would only compute one from them.
     """
 
-    def __init__(self, model: ModelInfo, names: Collection[str], wants_loss: bool) -> None:
+    def __init__(self, model: ModelInfo, options: Options) -> None:
         inner, is_stock = model.inner, model.is_transformers
         if not callable(inner):
             raise BatchError(f"the model must be callable, but it is a {type(inner).__name__}. Pass a step= to use it.")
@@ -35,20 +34,15 @@ class ModelCall:
         self._takes_all = has_kwargs and not self._named
         self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
         self._pack_items = PACK_ITEMS if has_kwargs else ()
-        if is_stock and not wants_loss and not model.is_encoder_decoder:
+        if is_stock and not options.wants_loss and not model.is_encoder_decoder:
             self._accepted.discard(LABELS)
-        roots = {name.partition(".")[0] for name in names}
-        self._quiet = {LABELS, "special_tokens_mask", *roots}
+        roots = {name.partition(".")[0] for name in options.names}
+        self._quiet = {LABELS, "special_tokens_mask", *options.quiet_names}
         if is_stock:  # Tokenizers give these to models that have no use for them.
             self._quiet.add("token_type_ids")
-        self._options: dict[str, bool] = {}
-        for output in ("hidden_states", "attentions"):
-            if any(root.endswith(output) for root in roots) and (
-                f"output_{output}" in self._named or (has_kwargs and (is_stock or _holds_stock_model(inner)))
-            ):
-                self._options[f"output_{output}"] = True
-        if "router_logits" in roots and is_stock:
-            self._options["output_router_logits"] = True
+        # The caller's own functions get the batch too, and may be what a field is for.
+        self._warns = not any(map(callable, (options.loss, options.predictions, options.targets)))
+        self._options = requests_for(model, roots)
         if "use_cache" in self._named:
             self._options["use_cache"] = not roots.isdisjoint(CACHE_NAMES)
         if is_stock and config_value(inner, "return_dict") is False:
@@ -74,10 +68,19 @@ class ModelCall:
                 f"the model's forward takes {missing or list(self._named)[:6]}, but the batch has the fields "
                 f"{list(batch)} and the meta fields {list(batch.meta)}. Rename or tokenise the fields, or pass a step=."
             )
-        if unreported := [name for name in left_out if name not in self._quiet]:
+        if self._warns and (unreported := [name for name in left_out if name not in self._quiet]):
             self._quiet.update(unreported)
             warn(f"the fields {unreported} were left out, since the model's forward does not name them.")
         return model(**{**self._options, **inputs})
+
+
+def requests_for(model: ModelInfo, names: Collection[str]) -> dict[str, bool]:
+    """The arguments that make a model return those of these outputs that it leaves out by default."""
+    named, has_kwargs = parameters_of(getattr(model.inner, "forward", model.inner))
+    passes_on = has_kwargs and (model.is_transformers or _holds_stock_model(model.inner))
+    outputs = [output for output in ("hidden_states", "attentions") if any(name.endswith(output) for name in names)]
+    requests = {f"output_{output}": True for output in outputs if passes_on or f"output_{output}" in named}
+    return requests | ({"output_router_logits": True} if "router_logits" in names and model.is_transformers else {})
 
 
 def _holds_stock_model(model: Any) -> bool:

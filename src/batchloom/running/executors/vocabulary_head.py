@@ -34,9 +34,10 @@ def run_without_head(
     seen: list[torch.Tensor] = []
 
     def narrow(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor]:
-        if seen or len(inputs) != 1 or inputs[0].shape[:-1] != targets.shape:
+        states = own_positions(inputs[0], targets) if len(inputs) == 1 and inputs[0].ndim == 3 else None
+        if seen or states is None or states.shape[:-1] != targets.shape:
             raise HeadDiffersError
-        seen.append(inputs[0][scored.to(inputs[0].device)])
+        seen.append(states[scored.to(states.device)])
         # With no positions a plain head costs nothing. With one it would read all its weights.
         return (inputs[0][:1, : 0 if _is_plain(head) else 1],)
 
@@ -56,6 +57,11 @@ def run_without_head(
     losses = torch.zeros(targets.shape, dtype=found.dtype, device=targets.device)
     losses[scored] = -found.to(targets.device)
     return outputs, losses
+
+
+def own_positions(values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Without those that prompt tuning puts in front."""
+    return values[:, max(values.shape[1] - targets.shape[1], 0) :]
 
 
 def _is_plain(head: nn.Module) -> bool:

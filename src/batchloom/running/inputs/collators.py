@@ -49,7 +49,7 @@ def is_ours(collator: Any) -> bool:
     return type(collator).__call__ is Collator.__call__
 
 
-def for_evaluation(collator: Any, model: ModelInfo) -> Any:
+def for_evaluation(collator: Any, model: ModelInfo, generates: bool = False) -> Any:
     """A copy of the collator that pads as the model needs it to, and gives a row the same labels every time."""
     collator = Collator(model=model.inner) if collator is None else collator
     if not callable(collator):
@@ -63,7 +63,8 @@ def for_evaluation(collator: Any, model: ModelInfo) -> Any:
     collator.padding_side = "right"
     collator.bind_model(model.model)
     if isinstance(collator.objective, Objective):
-        collator.objective = collator.objective.for_evaluation()
+        objective = collator.objective.for_evaluation()
+        collator.objective = objective.for_generation() if generates else objective
     return collator
 
 

@@ -24,6 +24,8 @@ from batchloom.running.inputs.recording import RecordedStream, Recording
 from batchloom.running.inputs.sharing import Sharing
 from batchloom.running.options import Options
 
+_SAMPLE_ROWS = 6
+
 
 def default_budget(device: torch.device, threads: int, sizer: RowSizer, generates: bool) -> Budget:
     """On a CPU, batches that outgrow its caches are slower; a GPU needs far more to be busy."""
@@ -78,6 +80,7 @@ class Schedule:
         self._fetcher, self._jobs = RowFetcher(source), _Jobs()
         has_windows = self._sharing is not None or self._plan.window is not None
         self._loader: Any = None
+        self._window = Window(np.zeros(0, np.int64), np.zeros((0, 2), np.int64), None, 0)
         if options.num_workers:
             self._loader = DataLoader(
                 self._fetcher,
@@ -97,6 +100,17 @@ class Schedule:
         """Take a stream's rows from something that reads `source` and passes them on."""
         self.source = self._plan.source = Stream(rows)
 
+    def keep_input_order(self) -> None:
+        """From now on, batches are those of a plain `DataLoader`."""
+        self._plan.sort, self._plan.order = False, "input"
+
+    def sample(self) -> PreparedBatch:
+        """A few rows at even steps through the data, or through a stream's window, as one batch."""
+        ids, _, held, _ = self._window
+        ids = np.arange(len(self.source)) if isinstance(self.source, IndexedRows) else ids
+        places = np.unique(np.linspace(0, len(ids) - 1, _SAMPLE_ROWS).round().astype(np.int64))
+        return self._preparer.prepare(self._fetcher.__getitems__(Job.of(ids, places, held, self._collator)))
+
     def windows(self) -> Iterator[Window]:
         """From the first row on."""
         self._checks = PassChecks(self._collator)
@@ -108,7 +122,7 @@ class Schedule:
 
     def _windows(self) -> Iterator[Window]:
         for window in (self._sharing or self._plan).windows():
-            self._collator = informed(self._collator, window.held)
+            self._collator, self._window = informed(self._collator, window.held), window
             yield window
 
     def batches(self, window: Window, done: Bools | None) -> Iterator[PreparedBatch]:

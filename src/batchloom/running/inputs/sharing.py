@@ -87,9 +87,9 @@ class Sharing:
         rows = STREAM_WINDOW_ROWS if is_stream else _WINDOW_ROWS_A_RANK
         if self._rows_a_rank is not None:
             rows = min(self._lockstep.share(self._rows_a_rank()))
-        if self._sharded:
-            return rows
-        return min(rows * self._size, _MOST_STREAM_WINDOW_ROWS) if is_stream else rows * self._size
+        if not self._sharded:
+            rows = min(rows * self._size, _MOST_STREAM_WINDOW_ROWS) if is_stream else rows * self._size
+        return self._plan.in_whole_batches(rows)
 
     def _number(self, held: IndexedRows, start: int) -> tuple[Ints, int]:
         """The ids of the rows that this rank has read from its stream, and how many the window has in all."""

@@ -1,7 +1,7 @@
 """Each row's loss as a sum and a weight, so that the total does not depend on how rows were batched.
 
 `loss_terms` runs on the device. It gives the user's loss, or the model's own beside each known formula by position.
-`row_loss` then finds the formula that agrees with the model, and adds it up by row.
+`row_loss` then finds the formula that agrees with the model, and adds it up by row. Other losses are replayed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from batchloom.batching.objectives.causal import CausalLM
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Layout
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import map_leaves
+from batchloom.core.tree import Path, map_leaves
 
 LossFunction = Callable[[Any, Batch], tuple[Any, Any]]
 Terms = dict[str, Any]
@@ -30,11 +30,15 @@ _DOUBLE_UP_TO = 1024
 _IN_A_PACK = "A pack holds its rows end to end; each starts where position_ids is 0. Add up by row, or do not pack."
 _SLICE_ELEMENTS = 2**22
 _MOST_ROUNDING = 5e-4
+_LOGITS_SEEN, _LEAST_SCALE = 64, 0.5
 LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs")
 NEXT_TOKEN = CausalLM.loss_form
-OWN, GIVEN, SCORED = "own", "given", "scored"
-# BART's causal model and its kin expect labels that are shifted already. Their own loss is then not the objective's.
-_UNSHIFTED = "unshifted cross-entropy"
+OWN, GIVEN, REPLAYED, OF_THE_BATCH = "own", "given", "replayed", "of the batch"
+_SCORED, _SOME_LOGITS = "scored", "some logits"
+# A model's own loss may not be the objective's: BART's causal model expects labels that are shifted already, and a
+# tuned prompt predicts a row's first token too.
+_OTHER_TARGETS = "cross-entropy of other targets"
+_NO_FORMULAS = (OWN, REPLAYED, _SCORED, _SOME_LOGITS)
 
 
 def loss_terms(
@@ -53,23 +57,32 @@ def loss_terms(
     if not torch.is_tensor(labels) or not labels.ndim:
         return terms
     if len(labels) != batch.num_rows and batch.packing is None:  # They are joined, as those of a graph's nodes are.
-        return terms | ({SCORED: (labels != IGNORE)[None]} if terms and batch.num_rows == 1 else {})
+        return terms | ({_SCORED: (labels != IGNORE)[None]} if terms and batch.num_rows == 1 else {})
     declared = objective.targets(batch) if hasattr(objective, "targets") else None
     real = _real_labels(batch) if declared is None else declared != IGNORE
     if own is not None:
-        terms[SCORED] = real
+        terms[_SCORED] = real
         if shifts and declared is None and real.ndim == 2 and not terms[OWN].ndim:  # A row's first label is no target.
-            terms[SCORED] = real & (torch.arange(real.shape[1], device=real.device) > 0)
+            terms[_SCORED] = real & (torch.arange(real.shape[1], device=real.device) > 0)
     if torch.is_tensor(logits) and logits.is_floating_point():
         logits = logits.unsqueeze(0) if logits.ndim == 0 else logits
         labels, real = labels.to(logits.device), real.to(logits.device)
+        if own is not None and logits.numel():
+            terms[_SOME_LOGITS] = logits[(0,) * (logits.ndim - 1)][:_LOGITS_SEEN].clone()
+        # Prompt tuning puts tokens of its own in front.
+        has_prompt = shifts and (logits.ndim, labels.ndim) == (3, 2) and logits.shape[1] > labels.shape[1]
+        if has_prompt and own is not None:
+            before = logits.shape[1] - labels.shape[1], 0
+            labels, real = functional.pad(labels, before, value=IGNORE), functional.pad(real, before)
+            declared = None if declared is None else functional.pad(declared, before, value=IGNORE)
         if declared is None:
             terms.update(_known_losses(logits, labels, real, checked=own is not None))
         elif logits.shape[:-1] == declared.shape:
             form, normaliser = getattr(objective, "loss_form", "cross-entropy"), log_normaliser(logits)
             terms[form] = -log_probabilities(logits, declared.to(logits.device), normaliser), real
             if own is not None and form == NEXT_TOKEN:
-                terms[_UNSHIFTED] = -log_probabilities(logits, labels.long(), normaliser), labels != IGNORE
+                targets = shifted(labels.long(), has_prompt)
+                terms[_OTHER_TARGETS] = -log_probabilities(logits, targets, normaliser), targets != IGNORE
     return terms
 
 
@@ -96,6 +109,14 @@ def _real_labels(batch: Batch) -> torch.Tensor:
         real[~placement.present] = False
     mask = torch.from_numpy(real).to(labels.device)
     return mask & (labels != IGNORE) if marks_ignored(batch) else mask
+
+
+def label_counts(batch: Batch) -> list[int]:
+    """How many labels each row has, where it has them in a tensor."""
+    if batch.placed(LABELS) is None:
+        return []
+    real = _real_labels(batch) if batch.packing is None else _unpacked(_real_labels(batch), batch)
+    return real.reshape(len(real), -1).sum(1).tolist()
 
 
 def marks_ignored(batch: Batch) -> bool:
@@ -171,6 +192,29 @@ class RowLoss(NamedTuple):
     form: str | None
     by_position: tuple[torch.Tensor, torch.Tensor] | None = None  # Each position's loss, and whether it counts.
 
+    def evenly(self, weight: float) -> RowLoss:
+        """With the same weight for every row that has a loss."""
+        weights = weight * (self.weights > 0).double()
+        return self._replace(sums=self.sums / self.weights.clamp(min=1) * weights, weights=weights)
+
+
+def batch_value(terms: Terms) -> float:
+    """The loss of the whole batch."""
+    if GIVEN in terms:
+        return float(terms[GIVEN][0].double().sum() / terms[GIVEN][1].double().sum())
+    return float(terms[OWN].double().mean())
+
+
+def rounding_of(terms: Terms) -> float:
+    """By what share the model's own loss may be off, for the dtypes in which it was computed."""
+    own, logits = terms.get(OWN), terms.get(_SOME_LOGITS)
+    rounding = 4 * torch.finfo(own.dtype).eps if own is not None and own.is_floating_point() else 0.0
+    # CUDA's autocast leaves `log_softmax` in half precision, though the loss and often the logits end as float32.
+    for dtype in (torch.bfloat16, torch.float16):
+        if logits is not None and torch.equal(logits.to(dtype).to(logits.dtype), logits):
+            return max(rounding, torch.finfo(dtype).eps)
+    return rounding
+
 
 def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
     """On the CPU: the rows' losses, or `None` if it takes a batch of one row to know them."""
@@ -180,24 +224,34 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
     if batch.packing is not None:
         terms = map_leaves(lambda _, leaf: _unpacked(leaf, batch), terms)
     own = terms.get(OWN)
-    known = [_by_row(term[0], term[1], form) for form, term in terms.items() if form not in (OWN, SCORED)]
+    known = [_by_row(term[0], term[1], form) for form, term in terms.items() if form not in _NO_FORMULAS]
     if own is None:
         return known[0]
     if own.numel() == 1 and (own.ndim == 0 or batch.num_rows > 1 or known):
         closest = min(known, key=lambda loss: _gap(loss, float(own)), default=None)
-        precision = torch.finfo(own.dtype).eps if own.is_floating_point() else 0
-        if closest is not None and _gap(closest, float(own)) <= max(4 * precision, _tolerance(closest, float(own))):
-            return next(loss for loss in known if loss.form == NEXT_TOKEN) if closest.form == _UNSHIFTED else closest
-    scored = terms.get(SCORED, torch.ones(batch.num_rows, dtype=torch.bool))
+        gap = math.inf if closest is None else _gap(closest, float(own))
+        # A replay is exact, and rounding this coarse could hide a little label smoothing.
+        if closest is not None and (
+            gap <= _tolerance(closest, float(own)) or (REPLAYED not in terms and gap <= rounding_of(terms))
+        ):
+            return (
+                next(loss for loss in known if loss.form == NEXT_TOKEN) if closest.form == _OTHER_TARGETS else closest
+            )
+    scored = terms.get(_SCORED, torch.ones(batch.num_rows, dtype=torch.bool))
     if own.ndim > 1 and own.shape == scored.shape:
         return _by_row(own, scored, OWN)
-    if own.shape == (batch.num_rows,):
+    weights = scored.reshape(batch.num_rows, -1).sum(1).double()
+    if (replayed := terms.get(REPLAYED)) is not None:
+        means, form = replayed.losses.double(), REPLAYED
+        weights = weights if replayed.counts is None else replayed.counts.double()
+    elif own.shape == (batch.num_rows,):
         means, form = own.double(), OWN
     elif batch.num_rows == 1:
         means, form = own.double().mean().reshape(1), None
     else:
         return None
-    weights = scored.reshape(batch.num_rows, -1).sum(1).double()
+    # A row without labels may have a loss all the same, as silence has under CTC. A mean of nothing is NaN.
+    weights = torch.where((weights == 0) & (means.nan_to_num(0) != 0) & (form == REPLAYED), 1, weights)
     return RowLoss(torch.where(weights > 0, means * weights, 0), weights, form)
 
 
@@ -229,15 +283,21 @@ def _gap(loss: RowLoss, own: float) -> float:
     return math.inf if math.isnan(gap) else gap
 
 
-def token_losses(loss: RowLoss) -> Ragged:
-    """For the check: each row's losses by position where they are known, since errors can cancel in their sum."""
-    if loss.by_position is None:
-        return Ragged(loss.sums, Layout.uniform(len(loss.sums), ()))
-    losses, counts = (part.reshape(len(loss.sums), -1) for part in loss.by_position)
-    # A cross-entropy near zero is the difference of larger numbers and carries their rounding, so 1 is the least scale.
-    scale = torch.full((len(losses), 1), float("entropy" in str(loss.form)), dtype=losses.dtype)
-    counts = functional.pad(counts, (0, 1), value=True)
-    return Ragged(torch.cat([losses, scale], 1)[counts], Layout(counts.sum(1, keepdim=True).numpy()))
+def checked_losses(loss: RowLoss) -> dict[Path, Ragged]:
+    """For the check: each row's loss, and its losses by position where they are known, since errors can cancel.
+
+    A loss near zero is the difference of larger numbers and carries their rounding. So each row ends in a number that
+    gives the comparison a least scale.
+    """
+    rows = len(loss.sums)
+    means = functional.pad((loss.sums / loss.weights.where(loss.weights != 0, 1))[:, None], (0, 1), value=_LEAST_SCALE)
+    found: dict[Path, Ragged] = {("loss",): Ragged(means.flatten(), Layout.uniform(rows, (2,)))}
+    if loss.by_position is not None:
+        losses, counts = (part.reshape(rows, -1) for part in loss.by_position)
+        losses = functional.pad(losses, (0, 1), value=float("entropy" in str(loss.form)))
+        counts = functional.pad(counts, (0, 1), value=True)
+        found["loss", loss.form] = Ragged(losses[counts], Layout(counts.sum(1, keepdim=True).numpy()))
+    return found
 
 
 def loss_column(name: str, loss: RowLoss) -> Ragged | None:
@@ -247,7 +307,7 @@ def loss_column(name: str, loss: RowLoss) -> Ragged | None:
         return Ragged(loss.sums / loss.weights if name == "loss" else loss.weights, rows)
     if loss.by_position is None or loss.form not in ("cross-entropy", NEXT_TOKEN):
         return None
+    losses, counts = (part.reshape(len(loss.sums), -1) for part in loss.by_position)
     if name == "log_prob":
-        return Ragged(0 - loss.sums, rows)
-    losses, counts = loss.by_position
-    return Ragged(-losses[counts].float(), Layout(loss.weights.long().numpy()[:, None]))
+        return Ragged(0 - torch.where(counts, losses.double(), 0).sum(1), rows)
+    return Ragged(-losses[counts].float(), Layout(counts.sum(1, keepdim=True).numpy()))

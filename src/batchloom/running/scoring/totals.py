@@ -35,6 +35,8 @@ class Totals:
     other_losses: int = 0
     nonfinite_rows: int = 0
     first_nonfinite_rows: list[int] = field(default_factory=list)
+    unscored_rows: int = 0
+    first_unscored_rows: list[int] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -60,6 +62,9 @@ class Totals:
                 ]
         return totals
 
+    def note_unscored(self, row_ids: list[int]) -> None:
+        self.unscored_rows, self.first_unscored_rows = len(row_ids), sorted(row_ids)[:_ROWS_NAMED]
+
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value}
 
@@ -69,6 +74,7 @@ class Totals:
             exact = Fraction(value) if isinstance(value, float) and math.isfinite(value) else value
             setattr(self, name, getattr(self, name) + exact)
         self.first_nonfinite_rows = sorted(self.first_nonfinite_rows)[:_ROWS_NAMED]
+        self.first_unscored_rows = sorted(self.first_unscored_rows)[:_ROWS_NAMED]
 
     def metrics(self) -> dict[str, Any]:
         if self.loss_weight == 0:
@@ -96,11 +102,19 @@ class Totals:
                 f"{unstated_window[0]} tokens with a stride of {unstated_window[1]}. "
                 f"Choose another with {option('stride')}."
             )
-        if self.first_nonfinite_rows:
-            first, *others = self.first_nonfinite_rows
-            named = "; ".join(map(dataset_row, others[:_OTHER_ROWS_NAMED]))
-            rest = f" and {count(self.nonfinite_rows - 1, 'other row')} ({named})" if others else ""
+        if self.nonfinite_rows:
             warn(
-                f"the loss is NaN or infinite for {dataset_row(first)}{rest}, and so the total is too. "
-                "Check those rows' inputs and labels."
+                f"the loss is NaN or infinite for {_named(self.first_nonfinite_rows, self.nonfinite_rows)}, and so the "
+                "total is too. Check those rows' inputs and labels."
             )
+        if self.unscored_rows:
+            warn(
+                f"log_prob is NaN for {_named(self.first_unscored_rows, self.unscored_rows)}, since no token is left "
+                f"to score. Check those rows' labels and masks, or raise {option('max_length')} if they were cut."
+            )
+
+
+def _named(first_rows: list[int], total: int) -> str:
+    first, *others = first_rows
+    named = "; ".join(map(dataset_row, others[:_OTHER_ROWS_NAMED]))
+    return dataset_row(first) + (f" and {count(total - 1, 'other row')} ({named})" if others else "")

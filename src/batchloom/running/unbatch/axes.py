@@ -64,6 +64,17 @@ class BatchAxes:
 
 
 @dataclass(frozen=True)
+class AfterPrompt:
+    """The lengths function of an axis that has a model's learnt tokens, and then the row's."""
+
+    axis: InputAxis
+    prompt_tokens: int
+
+    def __call__(self, batch: Batch) -> Ints:
+        return BatchAxes(batch).lengths(self.axis) + self.prompt_tokens
+
+
+@dataclass(frozen=True)
 class TensorRule:
     """`axes` describes one row's value. With `folded`, the row axis also holds the first of them: (rows x width)."""
 

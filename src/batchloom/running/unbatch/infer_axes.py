@@ -16,7 +16,7 @@ import torch
 from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, name_of
-from batchloom.running.unbatch.axes import Axis, BatchAxes, PackedRule, TensorRule
+from batchloom.running.unbatch.axes import AfterPrompt, Axis, BatchAxes, PackedRule, TensorRule
 
 
 class UnknownAxisError(BatchError):
@@ -72,7 +72,7 @@ def is_row_list(observations: Sequence[Observation]) -> bool:
     return all(isinstance(value, (list, tuple)) and len(value) == inputs.num_rows for value, inputs in observations)
 
 
-def find_rule(path: Path, observations: Sequence[Observation]) -> Rule:
+def find_rule(path: Path, observations: Sequence[Observation], prompt_tokens: int) -> Rule:
     """The rule that explains an output in the batch (the first observation) and in the probes."""
     values = [value for value, _ in observations]
     if is_row_list(observations):
@@ -94,7 +94,7 @@ def find_rule(path: Path, observations: Sequence[Observation]) -> Rule:
         rules = [TensorRule(axis, (None,) * (ndim - (not folded)), folded) for axis in range(ndim)]
         rules = [rule for rule in rules if _is_row_axis(rule, observations)]
         if len(rules) == 1:
-            axes = tuple(_follow(sizes, observations) for sizes in _sizes(rules[0], observations))
+            axes = tuple(_follow(sizes, observations, prompt_tokens) for sizes in _sizes(rules[0], observations))
             if _UNEXPLAINED in axes:
                 raise needs_lengths(path, rules[0], axes.index(_UNEXPLAINED))
             if folded and axes[rules[0].row_axis] is None and observations[0].inputs.has_joined_fields:
@@ -126,12 +126,14 @@ def _is_row_axis(rule: TensorRule, observations: Sequence[Observation]) -> bool:
 _UNEXPLAINED: Any = object()
 
 
-def _follow(sizes: tuple[int, ...], observations: Sequence[Observation]) -> Axis:
+def _follow(sizes: tuple[int, ...], observations: Sequence[Observation], prompt_tokens: int = 0) -> Axis:
     if len(set(sizes)) == 1:
         return None
     for axis, *_ in observations[0].inputs.padded_groups:
         if sizes == tuple(inputs.widths.get(axis) for _, inputs in observations):
             return axis
+        if sizes == tuple(inputs.widths.get(axis, 0) + prompt_tokens for _, inputs in observations):
+            return AfterPrompt(axis, prompt_tokens)
     return _UNEXPLAINED  # type: ignore[no-any-return]
 
 

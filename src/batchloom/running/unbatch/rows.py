@@ -51,8 +51,8 @@ class Rules:
 
 
 class Unbatcher:
-    def __init__(self, declared: Declared) -> None:
-        self.declared = declared
+    def __init__(self, declared: Declared, prompt_tokens: int) -> None:
+        self.declared, self._prompt_tokens = declared, prompt_tokens
         self._known: list[Rules] = []
 
     def all_declared(self, outputs: Outputs) -> Rules | None:
@@ -85,7 +85,7 @@ class Unbatcher:
         for root in outputs:
             for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
                 if declared_for(self.declared, path) is None:
-                    by_path[path] = find_rule(path, observations)
+                    by_path[path] = find_rule(path, observations, self._prompt_tokens)
         rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {})
         for path, leaf in self._leaves(outputs, by_path).items():
             if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
