@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from batchloom.core.errors import BatchError
+from batchloom.core.tree import is_numbers
 
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "datetime": (datetime.datetime, datetime.datetime.fromisoformat),
@@ -84,7 +85,7 @@ def _encode(value: Any, stand_in: Callable[[Any], str] | None) -> Any:
     if value is None or isinstance(value, (str, bool, int, float)):
         return value
     if isinstance(value, list):
-        return list(map(encode, value))
+        return value if is_numbers(value) else list(map(encode, value))
     if isinstance(value, tuple):
         return {"$": "tuple", "value": list(map(encode, value))}
     if isinstance(value, Mapping):

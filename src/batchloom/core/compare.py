@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from batchloom.core.tree import walk
+from batchloom.core.tree import Children, Path, is_numbers, split_containers, split_except_numbers, walk
 
 _HALF = (torch.float16, torch.bfloat16)
 # As a share of the largest value. Rounding in float32 stays ten times below the first, even in deep models.
@@ -17,14 +17,22 @@ _MASK_SIZE = 1e4
 
 def difference(first: Any, second: Any) -> float:
     """The largest difference between two results, as a share of their largest value; infinite if they are unlike."""
-    ours, theirs = dict(walk(first)), dict(walk(second))
+    ours, theirs = dict(walk(first, _split)), dict(walk(second, _split))
     if ours.keys() != theirs.keys():
         return float("inf")
     return max(_leaf_difference(ours[path], theirs[path]) for path in ours)
 
 
+def _split(path: Path, node: Any) -> Children:
+    return None if _is_floats(node) else split_containers(path, node)
+
+
+def _is_floats(value: Any) -> bool:
+    return isinstance(value, float) or (is_numbers(value) and set(map(type, value)) == {float})
+
+
 def _leaf_difference(first: Any, second: Any) -> float:
-    if isinstance(first, float) and isinstance(second, float):
+    if _is_floats(first) and _is_floats(second):
         first, second = torch.tensor(first), torch.tensor(second)
     if not (torch.is_tensor(first) and torch.is_tensor(second)):
         comparable = isinstance(first, (str, bytes, int, type(None), list))
@@ -44,7 +52,7 @@ def _leaf_difference(first: Any, second: Any) -> float:
 
 
 def is_half(value: Any) -> bool:
-    return any(torch.is_tensor(leaf) and leaf.dtype in _HALF for _, leaf in walk(value))
+    return any(torch.is_tensor(leaf) and leaf.dtype in _HALF for _, leaf in walk(value, split_except_numbers))
 
 
 def tolerance(half: bool) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 from batchloom.core.errors import BatchError
 
 MAX_DEPTH = 32
+_NUMBERS = frozenset({int, float, bool})
 
 Path = tuple[Hashable, ...]
 Children = Iterable[tuple[Hashable, Any]] | None
@@ -43,6 +44,16 @@ def split_containers(path: Path, node: Any) -> Children:
     return [(field.name, getattr(node, field.name)) for field in dataclasses.fields(node)] or None
 
 
+def is_numbers(node: Any) -> bool:
+    """Whether it is a list of Python numbers, such as `tolist()` gives."""
+    return type(node) is list and bool(node) and type(node[0]) in _NUMBERS and _NUMBERS.issuperset(map(type, node))
+
+
+def split_except_numbers(path: Path, node: Any) -> Children:
+    """For a walk that need not visit each number of a list, which costs a thousand times what copying it does."""
+    return None if is_numbers(node) else split_containers(path, node)
+
+
 @functools.lru_cache(256)
 def _is_container(kind: type) -> bool:
     """By type, since asking each tensor whether it is a mapping or a dataclass takes most of a walk's time."""
@@ -61,12 +72,14 @@ def walk(tree: Any, split: Split = split_containers, path: Path = ()) -> Iterato
         yield from walk(child, split, (*path, key))
 
 
-def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+def map_leaves(
+    function: Callable[[Path, Any], Any], tree: Any, split: Split = split_containers, path: Path = ()
+) -> Any:
     """A new tree of the same structure. Mappings become plain dicts; other containers keep their type."""
-    children = split_containers(path, tree)
+    children = split(path, tree)
     if children is None:
         return function(path, tree)
-    mapped = {key: map_leaves(function, child, (*path, key)) for key, child in children}
+    mapped = {key: map_leaves(function, child, split, (*path, key)) for key, child in children}
     if isinstance(tree, Mapping):
         return mapped
     if isinstance(tree, (list, tuple)):

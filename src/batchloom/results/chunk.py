@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,8 +12,9 @@ import torch
 
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array, Ints, Layout, offsets_of
+from batchloom.core.memory import rough_bytes
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, walk
+from batchloom.core.tree import Path
 
 PREDICTIONS, TARGETS, TOKEN_COUNTS = ("<predictions>",), ("<targets>",), ("<token_counts>",)
 
@@ -112,5 +112,4 @@ def cell_bytes(cells: Cells) -> int:
     """Roughly how much memory a column takes."""
     if isinstance(cells, Ragged):
         return cells.nbytes
-    values = loaded(cells)
-    return sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for _, leaf in walk(values))
+    return rough_bytes(loaded(cells))

@@ -19,7 +19,7 @@ from batchloom.core import codec
 from batchloom.core.errors import BatchError, count, warn
 from batchloom.core.layout import offsets_of
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, map_leaves, name_of
+from batchloom.core.tree import Path, map_leaves, name_of, split_except_numbers
 from batchloom.results.chunk import Contents, as_cells, loaded
 from batchloom.results.shard import write_whole
 
@@ -112,7 +112,7 @@ def _plain(value: Any) -> Any:
             _exportable(leaf).tolist() if torch.is_tensor(leaf) else leaf.tolist() if hasattr(leaf, "tolist") else leaf
         )
 
-    return map_leaves(convert, value)
+    return map_leaves(convert, value, split_except_numbers)
 
 
 def _json(value: Any, lost: list[int] | None) -> str:

@@ -20,7 +20,7 @@ from batchloom.core.compare import agree, difference, is_half
 from batchloom.core.errors import dataset_row
 from batchloom.core.layout import Ints
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, name_of, walk
+from batchloom.core.tree import Path, is_numbers, name_of, split_except_numbers, walk
 from batchloom.running.executors.base import CannotBatchError, Executor, Logits, Rows, RowValues
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.inputs.prepared import PreparedBatch
@@ -281,7 +281,7 @@ def _leaks(batched: Any, alone: Any, refilled: Any, is_coarse: bool) -> bool:
 
 
 def _is_float(value: Any) -> bool:
-    leaves = (leaf for _, leaf in walk(value))
+    leaves = (leaf[0] if is_numbers(leaf) else leaf for _, leaf in walk(value, split_except_numbers))
     return all(leaf.is_floating_point() if torch.is_tensor(leaf) else isinstance(leaf, float) for leaf in leaves)
 
 

@@ -11,7 +11,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.core.codec import from_array
 from batchloom.core.model import ModelInfo
-from batchloom.core.tree import Path, map_leaves, walk
+from batchloom.core.tree import Path, map_leaves, split_except_numbers, walk
 
 
 class Transfer:
@@ -100,4 +100,4 @@ def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) ->
             return from_array(leaf)
         return function(leaf) if torch.is_tensor(leaf) else leaf
 
-    return map_leaves(convert, tree)
+    return map_leaves(convert, tree, split_except_numbers)

@@ -14,7 +14,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo
-from batchloom.core.tree import map_leaves, name_of, walk
+from batchloom.core.tree import map_leaves, name_of, split_except_numbers, walk
 from batchloom.running.executors.assembly import Assembler, Returned, wanted_outputs
 from batchloom.running.executors.base import CannotBatchError, Logits, Rows
 from batchloom.running.executors.batch_loss import BatchLoss
@@ -201,7 +201,7 @@ class ForwardExecutor:
 def note_logits(made: Any, batch: Batch, logits: dict[int, Logits]) -> None:
     """Note a part of the logits, or else of the first output, if it has the batch's rows and none is noted yet."""
     outputs = named_outputs(made)
-    leaves = (leaf for _, leaf in walk(outputs.get("logits", outputs)))
+    leaves = (leaf for _, leaf in walk(outputs.get("logits", outputs), split_except_numbers))
     found = next(
         (leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.is_floating_point() and leaf.ndim > 1), None
     )
@@ -218,4 +218,4 @@ def note_logits(made: Any, batch: Batch, logits: dict[int, Logits]) -> None:
 
 
 def _clone(tree: Any) -> Any:
-    return map_leaves(lambda _, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, tree)
+    return map_leaves(lambda _, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, tree, split_except_numbers)

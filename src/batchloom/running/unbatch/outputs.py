@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from batchloom.core.errors import BatchError
-from batchloom.core.tree import Index, Path, map_leaves, split_containers
+from batchloom.core.tree import Index, Path, map_leaves, split_containers, split_except_numbers
 
 BARE = "output"
 # transformers renamed the first to the second; either name works with any version.
@@ -56,10 +56,10 @@ def plain(value: Any, *, caches: bool) -> Any:
 
     def convert(_: Path, leaf: Any) -> Any:
         if not is_cache(leaf):
-            return leaf
+            return leaf.copy() if type(leaf) is list else leaf
         return tuple(tuple(filter(torch.is_tensor, layer)) for layer in leaf) if caches else None
 
-    return map_leaves(convert, value)
+    return map_leaves(convert, value, split_except_numbers)
 
 
 def not_found(name: str, outputs: list[str], fields: list[str], asked_by: str) -> BatchError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +57,8 @@ class Unbatcher:
 
     def all_declared(self, outputs: Outputs) -> Rules | None:
         """Rules that need no probe, if `axes=` covers every output."""
-        rules = Rules({}, set(), {}, {})
-        leaves = self._leaves(outputs, rules.by_path)
-        return (
-            rules if all(declared_for(self.declared, path) or leaf is None for path, leaf in leaves.items()) else None
-        )
+        covered = all(declared_for(self.declared, path) or leaf is None for path, leaf in self._walk(outputs, ()))
+        return Rules({}, set(), {}, {}) if covered else None
 
     def known(self, outputs: Outputs, inputs: BatchAxes) -> Rules | None:
         """The rules of an earlier probe that cover this batch."""
@@ -104,11 +101,14 @@ class Unbatcher:
                     raise needs_lengths(path, rule, place)
 
     def _leaves(self, outputs: Outputs, stops: Collection[Path]) -> Outputs:
+        return dict(self._walk(outputs, stops))
+
+    def _walk(self, outputs: Outputs, stops: Collection[Path]) -> Iterator[tuple[Path, Any]]:
         def split(path: Path, node: Any) -> Children:
             is_declared_list = isinstance(node, (list, tuple)) and self._declares_list(path, node)
             return None if path in stops or is_declared_list else split_containers(path, node)
 
-        return {path: leaf for root, tree in outputs.items() for path, leaf in walk(tree, split, root)}
+        return (found for root, tree in outputs.items() for found in walk(tree, split, root))
 
     def _declares_list(self, path: Path, node: Sequence[Any]) -> bool:
         """`("row",)` on a list means that the list is the rows; on a tuple of tensors it describes each of them."""
