@@ -1,6 +1,7 @@
 """The fast path to the commonest batch: token ids, beside other flat lists, numbers and text, with nothing missing.
 
-It refuses nothing. Whatever needs an error, a cut or a `Field` goes to the general path, which gives equal batches.
+It refuses nothing. Whatever needs an error, a warning, a cut or a `Field` goes to the general path, which gives equal
+batches.
 """
 
 from __future__ import annotations
@@ -109,7 +110,7 @@ def _read_checked(values: Any) -> Any:
     if column is None:
         return values
     layout = column.ragged.layout
-    if column.present is not None or column.form != "python" or layout.ndim > 1:
+    if column.present is not None or column.form != "python" or layout.ndim > 1 or column.is_rounded:
         raise NotPlainError
     if not layout.ndim:
         return column.ragged.values.numpy()

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch, Meta
-from batchloom.batching.column import Column
+from batchloom.batching.column import Column, report_rounding
 from batchloom.batching.field import Field, field_for, is_among, optional_advice, wants_numbers
 from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, label_alias
 from batchloom.batching.placement import Placement
@@ -89,6 +89,8 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
         if field.optional and field.shape is None:
             return None
         column = _absent_column(len(values), field, path)
+    if column.is_rounded:
+        report_rounding(name_of(path))
     present = column.present
     if present is not None and isinstance(values, list) and field == Field() and _may_be_text(column, path):
         return None

@@ -7,7 +7,7 @@ import functools
 import reprlib
 import struct
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -37,20 +37,27 @@ def read_values(values: Sequence[Any], kinds: set[type]) -> Column | None:
             raise BatchError(f"lists nested more than {MAX_DEPTH} deep. {meta_advice()}", position=_owner(levels, 0))
         levels.append(np.fromiter(map(len, items), np.int64, len(items)))
         if (flat := pack_lists(items)) is not None:
-            return numbers_column(
-                flat if flat.itemsize == 8 else flat.astype(np.int64), Layout.from_levels(len(values), levels)
-            )
+            flat = flat if flat.itemsize == 8 else flat.astype(np.int64)
+            return _column(flat, Layout.from_levels(len(values), levels), chain.from_iterable(items))
         items = list(chain.from_iterable(items))
         kinds = set(map(type, items))
 
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         layout = Layout.from_levels(len(values), levels)
-        return numbers_column(_pack_numbers(items, kinds, layout), layout)
+        return _column(_pack_numbers(items, kinds, layout), layout, items)
     if kinds == {str}:
         return None
     if all(issubclass(kind, _ARRAYS) for kind in kinds) and all(map(is_numeric_array, items)):
         return _join_arrays(items, levels, len(values))
     return _read_mixed(values)
+
+
+def _column(flat: Array, layout: Layout, items: Iterable[Any]) -> Column:
+    """Among floats, even float64 rounds an integer of more than 53 bits."""
+    column = numbers_column(flat, layout)
+    if flat.dtype.kind == "f" and len(flat) and not -(2**53) < flat.min() <= flat.max() < 2**53:
+        column.is_rounded = any(isinstance(item, _INTS) and int(item) != float(item) for item in items)
+    return column
 
 
 def _pack_numbers(items: Sequence[Any], kinds: set[type], layout: Layout) -> Array:
@@ -78,7 +85,8 @@ def _owner(levels: Sequence[Ints], index: int) -> int:
     return index
 
 
-def _join_arrays(items: Sequence[Any], levels: list[Ints], num_rows: int) -> Column:
+def _join_arrays(items: Sequence[Any], levels: list[Ints], num_rows: int, dtype: torch.dtype | None = None) -> Column:
+    """`dtype` is what they collate to, if that is not what they are."""
     shapes = [tuple(item.shape) for item in items]
     depths = Counter(map(len, shapes))
     if len(depths) > 1:
@@ -92,9 +100,13 @@ def _join_arrays(items: Sequence[Any], levels: list[Ints], num_rows: int) -> Col
         flat = torch.from_numpy(np.concatenate(filled, axis=None))
     else:
         tensors = [item if isinstance(item, torch.Tensor) else torch.from_numpy(item.copy()) for item in filled]
+        dtypes = {item.dtype for item in tensors}
+        if len(dtypes) > 1 and (common := functools.reduce(torch.promote_types, dtypes)).is_floating_point:
+            # torch would round the integers among them here, unseen.
+            tensors, dtype = [item.cpu().double() for item in tensors], dtype or common
         flat = torch.cat([item if item.ndim == 1 else item.reshape(-1) for item in tensors]).detach().cpu()
     form = "python" if levels and not flat.is_floating_point() else "torch" if torch.is_tensor(filled[0]) else "numpy"
-    return Column(Ragged(flat, layout), form)  # type: ignore[arg-type]
+    return Column(Ragged(flat, layout), form, dtype=dtype)  # type: ignore[arg-type]
 
 
 def _same_depth(shapes: list[tuple[int, ...]], levels: Sequence[Ints]) -> list[tuple[int, ...]]:
@@ -139,7 +151,13 @@ def _read_mixed(values: Sequence[Any]) -> Column | None:
             if any(type(value) not in _LISTS for value in plain) or len(set().union(*map(_depths, plain))) > 1:
                 raise _depth_error(plain, row) from None
             return read_values(plain, {list})
-    column = _join_arrays(rows, [], len(rows))
+    # Python's floats count as float32, but stay exact until they are cast.
+    firsts = [
+        np.zeros(min(row.size, 1), np.float32) if row is not value and row.dtype.kind == "f" else row.reshape(-1)[:1]
+        for row, value in zip(rows, values, strict=True)
+    ]
+    sample = _join_arrays(firsts, [], len(rows))
+    column = _join_arrays(rows, [], len(rows), sample.dtype or sample.ragged.values.dtype)
     if not any(map(is_numeric_array, values)):
         column.form = "python"
     return column
@@ -168,7 +186,7 @@ def _as_array(value: Any) -> Any:
     converted = np.array(_as_lists(value))
     if converted.dtype.kind not in "bif":
         raise ValueError("an integer is too large for an array")
-    return converted.astype(np.float32) if converted.dtype.kind == "f" else converted
+    return converted
 
 
 def _depths(value: Any, depth: int = 0) -> set[int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from batchloom.batching import arrow_values, python_values
-from batchloom.batching.column import Column, cast
+from batchloom.batching.column import Column, cast, loses_digits
 from batchloom.batching.field import Field, field_for
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Bools
@@ -104,6 +105,19 @@ def as_objects(values: Any) -> list[Any]:
     return values if isinstance(values, list) else list(values.to_pylist())
 
 
+def own_copy(value: Any) -> Any:
+    """A row that a collator may edit. Some pop its label or append to its lists, and it may be collated again."""
+    if isinstance(value, MutableMapping):
+        copied = copy.copy(value)
+        copied.update({name: own_copy(child) for name, child in value.items()})
+        return copied
+    if type(value) in (list, tuple):
+        return type(value)(value if value and isinstance(value[0], (int, float, str)) else map(own_copy, value))
+    if type(value) is torch.Tensor:
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def read_column(values: Any, dtype: torch.dtype | None = None, *, exact: bool = False) -> Column | None:
     """The numeric column of one of `raw_columns`, or `None` if it holds objects or nothing at all.
 
@@ -129,7 +143,13 @@ def read_column(values: Any, dtype: torch.dtype | None = None, *, exact: bool = 
         else:
             column = arrow_values.read_array(values)
         if column is not None and not exact:
-            column.ragged = cast(column.ragged, dtype or column.dtype)
+            given, column.ragged = column.ragged, cast(column.ragged, dtype or column.dtype)
+            if dtype is None:
+                column.is_rounded = column.is_rounded or loses_digits(given, column.ragged)
+            elif dtype.is_floating_point and dtype != torch.float64:
+                column.is_rounded = False
+        elif column is not None and column.is_rounded:
+            raise BatchError("holds floats beside an integer that no float can hold. Use integers only.")
     except BatchError as error:
         raise among(error, present) from None
     if column is not None:

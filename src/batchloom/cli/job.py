@@ -14,6 +14,7 @@ import torch.distributed as dist
 import typer
 
 from batchloom.batching.collator import Collator
+from batchloom.batching.column import collecting_rounded_fields
 from batchloom.batching.field import Field
 from batchloom.cli.data.table import Table
 from batchloom.cli.exits import ModelError, OutputError
@@ -71,6 +72,7 @@ def run_job(
             note(f"wrote the report {report}")
 
 
+@collecting_rounded_fields()  # Not a loss here: the metrics compare with the file's own numbers.
 def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str], out: Path | None) -> Results:
     options = task.options
     scores: dict[str, float] = {}

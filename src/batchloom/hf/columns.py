@@ -17,12 +17,12 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
 from batchloom.batching.names import LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective
+from batchloom.batching.reading import own_copy
 from batchloom.core.model import Borrowed, parameters_of, unwrap
 from batchloom.core.tree import walk
 from batchloom.hf.subclasses import has_own_loss, is_from, overrides
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import is_instance
-from batchloom.running.inputs.adoption import own_copy
 from batchloom.running.inputs.collators import is_ours
 
 _READ_BY_STOCK_COLLATORS = ("special_tokens_mask", "offset_mapping", "chinese_ref")
@@ -142,6 +142,7 @@ class Filtered:
 
     def __init__(self, collator: Callable[[Any], Any], data: TrainerData, carried: Collection[str] = ()) -> None:
         self.collator, self._data, self._carried = collator, copy.copy(data), carried
+        self.__wrapped__ = collator
         self._data.rows = None  # Workers get the rows once, as the loader's dataset.
 
     def __getattr__(self, name: str) -> Any:

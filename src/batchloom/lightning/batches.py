@@ -9,8 +9,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.reading import own_copy
 from batchloom.loading.loader import Loader
-from batchloom.running.inputs.adoption import adopt, columns_of, own_copy
+from batchloom.running.inputs.adoption import adopt, columns_of
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 

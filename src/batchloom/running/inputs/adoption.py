@@ -6,8 +6,7 @@ pixel mask follows its rows in a way that only its collator knows. For some of i
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,19 +56,6 @@ def is_fully_placed(batch: Batch) -> bool:
         if found is None or leaf.ndim > 1 + (found[1].sequence_axis is not None):
             return False
     return True
-
-
-def own_copy(value: Any) -> Any:
-    """A row that a collator may edit. Some pop its label or append to its lists, and it may be collated again."""
-    if isinstance(value, MutableMapping):
-        copied = copy.copy(value)
-        copied.update({name: own_copy(child) for name, child in value.items()})
-        return copied
-    if type(value) in (list, tuple):
-        return type(value)(value if value and isinstance(value[0], (int, float, str)) else map(own_copy, value))
-    if type(value) is torch.Tensor:
-        return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def columns_of(rows: Any, fields: Any) -> dict[Path, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,15 +12,16 @@ import torch
 from torch.utils.data import get_worker_info
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.column import collecting_rounded_fields, report_rounding
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, MASK
 from batchloom.batching.packing import PACK_ITEMS
-from batchloom.batching.reading import ARROW_TABLES, Rows, as_objects
+from batchloom.batching.reading import ARROW_TABLES, Rows, as_objects, own_copy
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, is_under, name_of, walk
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import IndexedRows
 from batchloom.results.chunk import Cells, as_cells, take_cells
-from batchloom.running.inputs.adoption import AdoptedBatch, adopt, as_given, columns_of, is_fully_placed, own_copy
+from batchloom.running.inputs.adoption import AdoptedBatch, adopt, as_given, columns_of, is_fully_placed
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.unbatch.axes import BatchAxes
 
@@ -30,9 +31,11 @@ class Preparer:
 
     Args:
         carry: The input fields whose values the results carry along.
+        read: The fields that the step reads, if known. It does not matter how the others' tensors round them.
     """
 
-    def __init__(self, collator: CollatorInfo, carry: Collection[str]) -> None:
+    def __init__(self, collator: CollatorInfo, carry: Collection[str], read: Set[str] = frozenset()) -> None:
+        self._read = read
         self.collator, self._carry, self._collate = collator, carry, CollateWithIds(collator.collate)
 
     def __call__(self, fetched: Fetched) -> PreparedBatch | None:
@@ -71,7 +74,12 @@ class Preparer:
             fetched = fetched._replace(
                 rows=rows.to_pylist() if isinstance(rows, ARROW_TABLES) else own_copy(list(rows))
             )
-        batch = adopt(self._collate(fetched), columns, len(fetched.row_ids))
+        with collecting_rounded_fields() as rounded:
+            batch = adopt(self._collate(fetched), columns, len(fetched.row_ids))
+        for name in rounded:
+            # A model that names no field of the batch gets one by position.
+            if name.partition(".")[0] in (*self._read, LABELS) or self._read.isdisjoint(batch.keys() - {LABELS}):
+                report_rounding(name)
         batch.row_ids = fetched.row_ids
         return batch, columns
 
