@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchloom.batching.reading import Rows
-from batchloom.core.errors import BatchError
-from batchloom.core.layout import Ints, offsets_of
+from batchloom.core.errors import BatchError, option, warn
+from batchloom.core.layout import Array, Ints, offsets_of
 from batchloom.core.tree import Path
 from batchloom.loading.best_fit import best_fit
 from batchloom.loading.fetching import informed
 from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import ArrowRows, IndexedRows, Source, Stream
+from batchloom.loading.windows import WINDOW_BYTES, read_window
 
 STREAM_WINDOW_ROWS = 1024
 
@@ -33,17 +34,17 @@ class Budget:
     max_rows: int | None
     batch_cost: int | None = None
 
-    def cut(self, sizes: Ints) -> list[int]:
+    def cut(self, sizes: Array) -> list[int]:
         """Where batches start among rows of these sizes, taken in this order, and where the last one ends."""
         max_rows = self.max_rows or len(sizes)
         if self.max_tokens is None:
             return [*range(0, len(sizes), max_rows), len(sizes)]
-        sizes = np.maximum(sizes, 1)
+        sizes = np.where(sizes > 0, sizes, 1)
         costs = sizes[:, 0] * sizes[:, 1]
         first_is_largest = bool((np.diff(sizes, axis=0) <= 0).all())
         bounds = [0]
         while (start := bounds[-1]) < len(sizes):
-            rows = min(self.max_tokens // int(costs[start]), max_rows, len(sizes) - start)
+            rows = min(int(self.max_tokens / costs[start]), max_rows, len(sizes) - start)
             if rows > 1 and not first_is_largest:
                 padded = np.maximum.accumulate(sizes[start : start + rows]).prod(axis=1) * np.arange(1, rows + 1)
                 rows = int(np.searchsorted(padded, self.max_tokens, side="right"))
@@ -53,10 +54,10 @@ class Budget:
             bounds.append(start + max(rows, 1))
         return bounds
 
-    def pack(self, lengths: Ints, multiple: int) -> tuple[Ints, list[int]]:
+    def pack(self, lengths: Array, multiple: int) -> tuple[Ints, list[int]]:
         """For lengths sorted from the longest down: an order that puts each pack's rows together, and its bounds."""
         assert self.max_tokens is not None
-        pack_of = best_fit(lengths, max(self.max_tokens // multiple * multiple, 1))
+        pack_of = best_fit(np.ceil(lengths).astype(np.int64), max(self.max_tokens // multiple * multiple, 1))
         bounds = offsets_of(np.bincount(pack_of)).tolist()
         if self.max_rows is not None:
             bounds = [
@@ -90,7 +91,7 @@ class Window(NamedTuple):
     """Rows that are planned together. A stream's rows are `held`. No row of a later window has an id below `stop`."""
 
     ids: Ints
-    sizes: Ints
+    sizes: Array
     held: IndexedRows | None
     stop: int
 
@@ -103,6 +104,7 @@ class Plan:
         order: Of the batches in a window: "shuffled"; "input", by their earliest row; or "probe", which is the shortest
             batch, where probes and checks are cheap, and then the rest from the longest down, so that memory is reused.
         window: How many consecutive rows are planned together, or a function asked before each window.
+            Unless it is a number, a stream's window also ends at `window_bytes`.
     """
 
     def __init__(
@@ -119,7 +121,11 @@ class Plan:
         self.source, self.sizer, self.budget = source, sizer, budget
         self.sort, self.order, self.seed = sort, order, seed
         self.window = window or (STREAM_WINDOW_ROWS if isinstance(source, Stream) else None)
-        self._all_sizes: Ints | None = None
+        self.window_bytes: int | None = None if isinstance(window, int) else WINDOW_BYTES
+        self._all_sizes: Array | None = None
+        self._has_warned = False
+        # Only a limit that the user has set is worth calling their collator and reading their rows again.
+        self._is_limited = self.max_tokens is not None
         self._checksum = 0
         self._counts: dict[tuple[int, int], int] = {}
 
@@ -158,28 +164,53 @@ class Plan:
         if isinstance(self.source, IndexedRows):
             self._measure_all(self.source)
             described.update(rows=len(self.source), lengths_checksum=self._checksum)
+        else:
+            described["window_bytes"] = self.window_bytes
         return described
+
+    def keep_windows_of(self, described: Mapping[str, Any]) -> None:
+        """An earlier plan's batches come again only from its windows, which may have had no limit in bytes."""
+        self.window_bytes = described.get("window_bytes")
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.budget.max_tokens if isinstance(self.budget, Budget) else None
+
+    def warn_if_past_budget(self, batch: Any) -> None:
+        """For a loader, which cannot split such a batch: its length, its ranks and its state count on the plan."""
+        if self.max_tokens and not self._has_warned and (positions := self.sizer.passes(batch, self.max_tokens)):
+            self._has_warned = True
+            warn(
+                f"a batch has {positions:,} positions, but max_tokens is {self.max_tokens:,}, and more may follow. "
+                "Its rows came out longer than they were measured, from the dataset or from the collator. "
+                f"Give the most that each row can take with {option('lengths')}."
+            )
 
     def _random(self, epoch: int) -> np.random.Generator | None:
         return np.random.default_rng([self.seed % 2**64, epoch]) if self.order == "shuffled" else None
 
-    def _measure_all(self, source: IndexedRows) -> Ints:
+    def _measure_all(self, source: IndexedRows) -> Array:
         if self._all_sizes is None or len(self._all_sizes) != len(source):
-            self._all_sizes = self.sizes(source, 0, len(source), 0)
-            self._checksum = zlib.crc32(self._all_sizes.astype("<i8", copy=False).tobytes())
+            sizes = self.sizes(source, 0, len(source), 0)
+            self._all_sizes = sizes = self.sizer.with_room_to_vary(source, sizes) if self._is_limited else sizes
+            whole = sizes.astype("<i8", copy=False)
+            self._checksum = zlib.crc32((whole if (whole == sizes).all() else sizes.astype("<f8")).tobytes())
         return self._all_sizes
+
+    @property
+    def _batch_rows(self) -> int:
+        """A window has whole batches only, or every window would end in a short one."""
+        return (self.budget.max_rows or 1) if isinstance(self.budget, Budget) and not self.max_tokens else 1
 
     def _window_rows(self, most: int) -> int:
         rows = (self.window() if callable(self.window) else self.window) or most
-        # Whole batches only, or every window would end in a short one.
-        batch_rows = self.budget.max_rows if isinstance(self.budget, Budget) and not self.budget.max_tokens else None
-        return rows if batch_rows is None else -(-rows // batch_rows) * batch_rows
+        return rows + -rows % self._batch_rows
 
     def windows(self, random: np.random.Generator | None = None) -> Iterator[Window]:
         source, start = self.source, 0
         if isinstance(source, Stream):
             reader = source.open()
-            while len(held := reader.read(self._window_rows(0))):
+            while len(held := read_window(reader, self._window_rows(0), self.window_bytes, self._batch_rows)):
                 stop = start + len(held)
                 yield Window(np.arange(start, stop), self.sizes(held, 0, len(held), start), held, stop)
                 start = stop
@@ -194,12 +225,12 @@ class Plan:
             yield Window(ids[start:stop], sizes, None, stop)
             start = stop
 
-    def sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Ints:
+    def sizes(self, rows: IndexedRows, start: int, stop: int, first_id: int) -> Array:
         if not self.sort and isinstance(self.budget, Budget) and self.budget.max_tokens is None:
             return np.ones((stop - start, 2), np.int64)
-        return self.sizer.measure(rows, start, stop, first_id)
+        return self.sizer.measure(rows, start, stop, first_id, collate=self._is_limited)
 
-    def group(self, sizes: Ints, random: np.random.Generator | None = None) -> list[Ints]:
+    def group(self, sizes: Array, random: np.random.Generator | None = None) -> list[Ints]:
         if not isinstance(self.budget, Budget):
             self.budget = self.budget(self.sizer)
         if self.budget.max_tokens is not None and not self.sizer.can_measure:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
+import math
+import reprlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -11,23 +16,28 @@ import pyarrow as pa
 import torch
 
 from batchloom.batching import arrow_values
+from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field, field_for
 from batchloom.batching.names import IDS, LABELS
-from batchloom.batching.placement import round_up
-from batchloom.batching.reading import Rows, check_rows, raw_columns
+from batchloom.batching.reading import Rows, as_objects, check_rows, own_copy, raw_columns
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Ints, Layout
-from batchloom.core.tree import Path, is_under, name_of
-from batchloom.loading.sources import IndexedRows, Source
+from batchloom.core.layout import Array, Ints, Layout
+from batchloom.core.model import Borrowed
+from batchloom.core.tree import Path, is_under, name_of, walk
+from batchloom.loading.sources import ArrowRows, DatasetRows, IndexedRows, Source
 
-Lengths = str | Sequence[int] | Callable[[Mapping[str, Any]], int] | None
+Lengths = str | Sequence[float] | Callable[[Mapping[str, Any]], float] | None
 
 _TOKEN_FIELDS = (IDS, LABELS, "decoder_input_ids")
+_COLLATED_ROWS, _REREAD_ROWS = 16, 64
 
 
 class RowSizer:
-    """Measures rows as `(sequences, length)`: a row of three choices, the longest of 20 tokens, is `(3, 20)`."""
+    """Measures rows as `(sequences, length)`: a row of three choices, the longest of 20 tokens, is `(3, 20)`.
+
+    Sizes are integers. Those from `lengths` are floats, since they may be seconds.
+    """
 
     def __init__(self, collator: Any, lengths: Lengths, new_tokens: int = 0, copies: int = 1) -> None:
         """In generation a row grows by `new_tokens`, and beams make `copies` of it."""
@@ -35,58 +45,141 @@ class RowSizer:
         self.packs = getattr(collator, "packing", None) is not None
         self._fields: Mapping[str, Field] = getattr(collator, "fields", {})
         self._max_length = collator.max_length if getattr(collator, "overflow", None) == "truncate" else None
+        self._has_decoder = getattr(getattr(collator, "objective", None), "has_decoder", False)
         self.multiple: int = (
             getattr(collator, "multiple_of", None) or getattr(collator, "pad_to_multiple_of", None) or 1
         )
         if getattr(collator, "padding", None) == "max_length":  # A stock collator that pads every row to one width.
             self.multiple = collator.max_length or collator.tokenizer.model_max_length
         self._lengths = lengths
+        self._is_listed = not (lengths is None or isinstance(lengths, str) or callable(lengths))
+        self.dtype: Any = np.int64 if lengths is None else np.float64
         self._takes_mappings_only = isinstance(collator, Collator)
+        self._may_add_tokens = lengths is None and not _only_pads(inspect.unwrap(collator))
+        self._has_collated, self._most_sequences = False, 1
         self.saw_tokens = lengths is not None
         # Another collator may tokenise text, which leaves nothing here to measure.
         self.can_measure = lengths is not None or self._takes_mappings_only
 
-    def measure(self, source: IndexedRows, start: int, stop: int, first_id: int) -> Ints:
-        """The sizes of the source's rows from `start` to `stop`, the first of which is dataset row `first_id`."""
-        sizes = np.ones((stop - start, 2), np.int64)
-        if not (self._lengths is None or isinstance(self._lengths, str) or callable(self._lengths)):
-            if first_id + len(sizes) > len(self._lengths):
-                raise BatchError(f"lengths= has {len(self._lengths)} entries, but the data has more rows.")
-            sizes[:, 1] = self._lengths[first_id : first_id + len(sizes)]
-        else:
-            step = source.block_rows
-            for done in range(0, len(sizes), step):
-                rows = source.span(start + done, min(start + done + step, stop))
-                try:
-                    sizes[done : done + step] = self._measure(rows)
-                except BatchError as error:
-                    error.locate(range(first_id + done, first_id + done + step)).position = None
-                    raise
-        sizes[:, 1] = np.minimum(sizes[:, 1], self._max_length or sizes[:, 1])
-        sizes[:, 1] = round_up(sizes[:, 1], 1 if self.packs else self.multiple) + self._new_tokens
+    def measure(self, source: IndexedRows, start: int, stop: int, first_id: int, *, collate: bool = False) -> Array:
+        """The sizes of the source's rows from `start` to `stop`, the first of which is dataset row `first_id`.
+
+        With `collate`, a collator that may make more tokens than the rows hold is called to find out.
+        """
+        if self._is_listed and first_id + stop - start > len(listed := self._lengths):  # type: ignore[arg-type]
+            raise BatchError(f"lengths= has {len(listed)} entries, but the data has more rows.")  # type: ignore[arg-type]
+        sizes = np.ones((stop - start, 2), self.dtype)
+        for done in range(0, len(sizes), step := len(sizes) or 1 if self._is_listed else source.block_rows):
+            try:
+                if self._is_listed:
+                    sizes[:, 1] = self._as_lengths(self._lengths[first_id : first_id + step])  # type: ignore[index]
+                else:
+                    rows = source.span(start + done, min(start + done + step, stop))
+                    sizes[done : done + step] = self._measure(rows, collate)
+            except BatchError as error:
+                error.locate(range(first_id + done, first_id + done + step)).position = None
+                raise
+        return self._as_run(sizes)
+
+    def with_room_to_vary(self, source: IndexedRows, sizes: Array) -> Array:
+        """The sizes of all the source's rows, raised to what they may reach if they differ from one read to the next.
+
+        The batches are planned before their rows are read, and their number must hold, so a random crop or a random
+        prompt has to be allowed for.
+        """
+        is_stored = isinstance(source, (ArrowRows, DatasetRows)) or type(source.data) in (list, tuple)
+        if self._is_listed or not len(sizes) or (is_stored and not self._has_collated):
+            return sizes
+        ids = _spread(len(sizes), _REREAD_ROWS)
+        with Borrowed(None, None, None).active():  # The user's random numbers do not depend on this second look.
+            again = self._as_run(self._measure(source.take(ids), True))
+        change = np.abs(again - sizes[ids]).max(axis=0)
+        if not change.any():
+            return sizes
+        largest = np.maximum(sizes.max(axis=0), again.max(axis=0))
+        # The fewer the reads, the further their largest is from the largest possible.
+        limit = (largest + 4 * change / (len(sizes) + len(ids))).astype(self.dtype)
+        sizes = np.minimum(sizes + 2 * change, limit)
+        return sizes if self.packs else self._rounded_up(sizes)
+
+    def passes(self, batch: Any, max_tokens: int, num_rows: int | None = None) -> int | None:
+        """The positions of a collated batch, if it has several rows and more positions than the budget allows."""
+        if self._lengths is not None or not isinstance(batch, Mapping):  # The user's lengths may count anything.
+            return None
+        num_rows = batch.known_num_rows if num_rows is None and isinstance(batch, Batch) else num_rows
+        for sequences, length in self._collated_sizes(batch):
+            positions = sequences * self._copies * (length + self._new_tokens)
+            if positions > max_tokens and (sequences > self._most_sequences if num_rows is None else num_rows > 1):
+                return positions
+        return None
+
+    def _as_run(self, sizes: Array) -> Array:
+        sizes = sizes if self.packs else self._rounded_up(sizes)
+        self._most_sequences = max(self._most_sequences, int(sizes[:, 0].max(initial=1)))
+        sizes[:, 1] += self._new_tokens
         sizes[:, 0] *= self._copies
         return sizes
 
-    def _measure(self, rows: Rows) -> Ints:
-        sizes = np.zeros((len(rows), 2), np.int64)
+    def _rounded_up(self, sizes: Array) -> Array:
+        if self.multiple > 1:
+            sizes[:, 1] += -sizes[:, 1] % self.multiple
+        return sizes
+
+    def _as_lengths(self, values: Any, field: str | None = None) -> Array:
+        """Lengths that the user gave, as far as the collator leaves them uncut."""
+        try:
+            lengths = np.asarray(values, np.float64).reshape(len(values))
+        except (TypeError, ValueError):
+            lengths = np.array([float(value) if isinstance(value, (int, float)) else math.nan for value in values])
+        if (wrong := ~(np.isfinite(lengths) & (lengths >= 0))).any():
+            position = int(wrong.argmax())
+            found = reprlib.repr(list(values)[position])
+            raise BatchError(f"lengths= must give a number of 0 or more, but it gives {found}.", field, None, position)
+        return np.minimum(lengths, self._max_length or math.inf)
+
+    def _measure(self, rows: Rows, collate: bool) -> Array:
+        sizes = np.zeros((len(rows), 2), self.dtype)
         sizes[:, 0] = 1
         if callable(self._lengths):
-            sizes[:, 1] = list(map(self._lengths, rows if isinstance(rows, list) else rows.to_pylist()))
+            sizes[:, 1] = self._as_lengths(list(map(self._lengths, as_objects(rows))))
             return sizes
-        if not self._takes_mappings_only and isinstance(rows, list) and not isinstance(rows[0], Mapping):
-            return sizes
-        for path, values in self._counted(dict(raw_columns(check_rows(rows), self._fields))).items():
-            field = field_for(self._fields, path)
-            shapes = _python_shapes(values) if isinstance(values, list) else _arrow_shapes(values)
-            if shapes.shape[1] == 0:
-                continue
-            self.can_measure = True
-            declared = field.vary or [axis for axis, size in enumerate(field.shape or ()) if size is None]
-            axes = [axis for axis in declared if -shapes.shape[1] <= axis < shapes.shape[1]]
-            axes = axes or (list(range(shapes.shape[1])) if path[-1] == IDS else [0])
-            np.maximum(sizes[:, 0], shapes[:, axes[:-1]].prod(axis=1), out=sizes[:, 0])
-            np.maximum(sizes[:, 1], shapes[:, axes[-1]], out=sizes[:, 1])
-        return sizes
+        if self._takes_mappings_only or not isinstance(rows, list) or isinstance(rows[0], Mapping):
+            columns = self._counted(dict(raw_columns(check_rows(rows), self._fields)))
+            self.saw_tokens |= any(path[-1] == IDS for path in columns)
+            for path, values in columns.items():
+                self._count(path, values, sizes)
+        return self._as_collated(rows, sizes) if collate and self._may_add_tokens else sizes
+
+    def _count(self, path: Path, values: Any, sizes: Array) -> None:
+        """Raise the rows' sizes to those of one of their fields."""
+        shapes = _python_shapes(values) if isinstance(values, list) else _arrow_shapes(values)
+        if not shapes.shape[1]:
+            if self._lengths is not None:  # A column of lengths, or of texts or words.
+                given = [len(value) if isinstance(value, (str, list)) else value for value in as_objects(values)]
+                if not (field_for(self._fields, path).optional and all(value is None for value in given)):
+                    np.maximum(sizes[:, 1], self._as_lengths(given, name_of(path)), out=sizes[:, 1])
+            return
+        self.can_measure = True
+        *outer, last = self._axes(path, shapes)
+        # The collator cuts tokens, or without tokens any first axis, but never the input of an encoder of sound.
+        is_cut = path[-1] in _TOKEN_FIELDS or not (last or self._has_decoder)
+        lengths = shapes[:, last].clip(max=self._max_length) if is_cut and self._max_length else shapes[:, last]
+        np.maximum(sizes[:, 0], shapes[:, outer].prod(axis=1), out=sizes[:, 0])
+        np.maximum(sizes[:, 1], lengths, out=sizes[:, 1])
+
+    def _axes(self, path: Path, shapes: Ints) -> list[int]:
+        """The axes of a field that the budget counts."""
+        field, ndim = field_for(self._fields, path), shapes.shape[1]
+        declared = field.vary or [axis for axis, size in enumerate(field.shape or ()) if size is None]
+        if axes := [axis % ndim for axis in declared if -ndim <= axis < ndim]:
+            return axes
+        if path[-1] == IDS or ndim == 1:
+            return list(range(ndim))
+        filled = shapes[shapes[:, 0] > 0]
+        differs = (filled != filled[:1]).any(axis=0)
+        # Whisper's features are (bins, frames), and all of one shape. Those of other models are (frames, bins).
+        has_frames_last = path[-1] == "input_features" and (filled[:, -1] > filled[:, 0]).all()
+        return list(range(1, ndim)) if not differs[0] and (differs.any() or has_frames_last) else [0]
 
     def _counted(self, columns: dict[Path, Any]) -> dict[Path, Any]:
         """The token fields if there are any, and otherwise every field that may vary."""
@@ -97,9 +190,49 @@ class RowSizer:
             return named
         columns = {path: values for path, values in columns.items() if _may_vary(field_for(self._fields, path))}
         if any(path[-1] == IDS for path in columns):
-            self.saw_tokens = True
             return {path: values for path, values in columns.items() if path[-1] in _TOKEN_FIELDS}
         return columns
+
+    # What the collator makes of the rows.
+
+    def _as_collated(self, rows: Rows, sizes: Array) -> Array:
+        """If a few rows come out of the collator with more tokens than they hold, each row is collated alone.
+
+        trl's collator for preferences, say, makes two sequences of a row, and each starts with the prompt.
+        """
+        collator = copy.copy(self.collator)  # Some make their random generator at their first call, in each worker.
+
+        def alone(position: int) -> Array:
+            row = own_copy([rows[position]]) if isinstance(rows, list) else rows.slice(position, 1).to_pylist()
+            try:
+                batch = collator(row)
+            except Exception:  # It comes again, with its dataset row, when that row's batch is made.
+                batch = None
+            found = self._collated_sizes(batch) if isinstance(batch, Mapping) else []
+            self.can_measure |= bool(found)
+            return np.max([sizes[position], *found], axis=0)  # type: ignore[no-any-return]
+
+        with Borrowed(None, None, None).active(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            sample = [*_spread(len(rows), _COLLATED_ROWS), int(sizes[:, 1].argmax())]
+            if (np.array(list(map(alone, sample))) <= self._rounded_up(sizes[sample])).all():
+                return sizes
+            self._has_collated = True
+            return np.array(list(map(alone, range(len(rows)))))
+
+    def _collated_sizes(self, batch: Mapping[str, Any]) -> list[tuple[int, int]]:
+        """The sequences in all, and their width, of each counted field. Only our own may count without tokens."""
+        if isinstance(batch, Batch) and IDS not in batch and batch.known_placements:
+            known = self._counted({path: at for path, at in batch.known_placements.items() if at.source and at.widths})
+            widths = [[at.widths[axis] for axis in self._axes(path, at.layout.shapes)] for path, at in known.items()]
+            return [(batch.num_rows * math.prod(own[:-1]), own[-1]) for own in widths]
+        leaves = [((IDS,), batch[IDS]), ((LABELS,), batch.get(LABELS))] if IDS in batch else walk(dict(batch))
+        return [
+            (math.prod(leaf.shape[:-1]), leaf.shape[-1])
+            for path, leaf in leaves
+            if isinstance(leaf, (torch.Tensor, np.ndarray)) and _may_vary(field_for(self._fields, path))
+            if (str(path[-1]).endswith(IDS) and leaf.ndim > 1) or (IDS in batch and leaf.ndim == 2)
+        ]
 
 
 def check_lengths(lengths: Lengths, source: Source) -> None:
@@ -107,6 +240,16 @@ def check_lengths(lengths: Lengths, source: Source) -> None:
         return
     if len(lengths) != len(source):
         raise BatchError(f"lengths= has {len(lengths)} entries, but the data has {len(source)} rows.")
+
+
+def _only_pads(collator: Any) -> bool:
+    if type(collator).__call__ is Collator.__call__:
+        return collator.objective is None or type(collator.objective).__module__.startswith("batchloom.")
+    return type(collator).__module__.startswith("transformers.")
+
+
+def _spread(number: int, most: int) -> list[int]:
+    return np.linspace(0, number - 1, min(most, number)).round().astype(int).tolist()  # type: ignore[no-any-return]
 
 
 def _may_vary(field: Field) -> bool:

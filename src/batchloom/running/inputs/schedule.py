@@ -59,6 +59,7 @@ class Schedule:
             raise BatchError("where each rank has a part of the data, lengths= must be a field's name or a function.")
         self.source, self.sharded, self._preparer, self._lockstep = source, sharded, preparer, lockstep
         self._collator, threads = preparer.collator.collate, lockstep.share(torch.get_num_threads())[0]
+        self._max_tokens = options.max_tokens
         is_given = options.max_tokens is not None or options.batch_size is not None
         # Rows that go out as they are done come in input order. Checks hold them back until their window ends anyway.
         is_sorted = options.batch_size != 1
@@ -118,11 +119,19 @@ class Schedule:
         if self._sharing is not None:
             groups = self._sharing.own(groups, window.sizes)
         self._checks = copy.deepcopy(self._checks_before)  # A window may run twice, and its rows count once.
-        return map(self._checked, self._prepared(window, groups, in_workers=self._loader is not None))
+        batches = map(self._checked, self._prepared(window, groups, in_workers=self._loader is not None))
+        return itertools.chain.from_iterable(map(self._within_budget, batches))
 
     def _checked(self, batch: PreparedBatch) -> PreparedBatch:
         self._checks.see(batch.batch)
         return batch
+
+    def _within_budget(self, batch: PreparedBatch) -> list[PreparedBatch]:
+        """The batch, or its halves if its rows came out longer than they were measured."""
+        if self._max_tokens is None or not self._plan.sizer.passes(batch.batch, self._max_tokens, len(batch)):
+            return [batch]
+        halves = range(len(batch) // 2), range(len(batch) // 2, len(batch))
+        return [part for half in halves for part in self._within_budget(batch.take(half))]
 
     def batches_of(self, ids: Ints) -> list[PreparedBatch]:
         """Those of a few rows that this rank has. A stream is read up to them, and must allow rereading."""
