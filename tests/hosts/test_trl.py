@@ -42,3 +42,24 @@ def test_its_own_packs_give_the_loss_of_the_rows_alone():
     model, tokenizer = tiny("llama", "ForCausalLM"), word_tokenizer(eos_token="[SEP]")
     trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_alone(model, ROWS, 1), rel=1e-5)
+
+
+def test_preference_pairs_keep_to_the_budget():
+    class Preferences(TrainerMixin, trl.DPOTrainer):
+        def training_step(self, model, inputs, *args):
+            shapes.append(inputs["input_ids"].shape)
+            return super().training_step(model, inputs, *args)
+
+    shapes, lengths = [], random_lengths(24)
+    rows = [{"prompt": "a " * n, "chosen": "b " * (n % 5 + 1), "rejected": "c " * (21 - n)} for n in lengths]
+    model, reference = (tiny("llama", "ForCausalLM") for _ in range(2))
+    Preferences(
+        model,
+        reference,
+        arguments(kind=trl.DPOConfig, bf16=False, num_train_epochs=1, gradient_checkpointing=False),
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=word_tokenizer(eos_token="[SEP]"),
+        max_tokens=128,
+    ).train()
+    assert 96 < max(shape.numel() for shape in shapes) <= 128
+    assert sum(shape[0] for shape in shapes) == 2 * len(rows)

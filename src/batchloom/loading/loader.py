@@ -52,7 +52,7 @@ def loader(
         shard: Give this rank its share of the batches. All ranks must have the same data, and take as many steps.
         group: The process group to share among; by default all ranks.
         sort: Put rows of like length together. By default with `max_tokens`, and not with `batch_size` alone.
-        window: Sort only this many rows at a time. By default all of them, or 1,024 of a stream.
+        window: Sort only this many rows at a time. By default all of them, or of a stream 1,024 or 64 MiB.
         lengths: What `max_tokens` counts: a field's name, a function of a row, or every row's length.
         **options: For `DataLoader`: `num_workers`, `pin_memory`, `persistent_workers` and the like.
     """
@@ -131,6 +131,7 @@ class Loader(DataLoader[Any]):
         try:
             for batch in batches:
                 checks.see(batch)
+                self._jobs.plan.warn_if_past_budget(batch)
                 self._batches_done += 1
                 yield batch
         finally:
@@ -162,6 +163,7 @@ class Loader(DataLoader[Any]):
                 f"this is not a loader state of version {STATE_VERSION}: its version is {state.get('version')!r}. "
                 "If a newer batchloom wrote it, upgrade."
             )
+        self._jobs.plan.keep_windows_of(state["plan"])
         here = self._jobs.describe()
         differences = [
             f"{name} was {saved!r} and is {here.get(name)!r}"

@@ -15,6 +15,7 @@ from batchloom.batching.reading import ARROW_TABLES
 from batchloom.core.errors import BatchError, option
 from batchloom.loading.plan import STREAM_WINDOW_ROWS
 from batchloom.loading.sources import Stream, as_items
+from batchloom.loading.windows import WINDOW_BYTES, read_window
 
 MOST_BYTES = 256 * 2**20
 
@@ -83,6 +84,6 @@ class RecordedStream:
         for rows in self._recording if self._is_started else ():
             yield from as_items(rows)
         self._is_started = True
-        while len(block := self._reader.read(STREAM_WINDOW_ROWS)):
+        while len(block := read_window(self._reader, STREAM_WINDOW_ROWS, WINDOW_BYTES // 4)):
             self._recording.add(block.data)
             yield from as_items(block.data)

@@ -19,6 +19,7 @@ from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.digest import BLOCK_ROWS, digest_rows
 from batchloom.loading.plan import STREAM_WINDOW_ROWS, Plan, Window
 from batchloom.loading.sources import IndexedRows, Source, Stream, as_items
+from batchloom.loading.windows import WINDOW_BYTES, read_window
 
 _WINDOW_ROWS_A_RANK = 4096
 _COMPARED_ROWS = 8
@@ -70,7 +71,8 @@ class Sharing:
         reader = source.open() if isinstance(source, Stream) else None
         while True:
             wanted = self._window_rows()
-            held = None if reader is None else reader.read(wanted)
+            # Ranks that each have a part must read as many rows, or the rows could not be numbered by turns.
+            held = None if reader is None else read_window(reader, wanted, None if self._sharded else WINDOW_BYTES)
             if held is None:
                 assert isinstance(source, IndexedRows)
                 ids, total = np.arange(start, min(start + wanted, len(source))), min(wanted, len(source) - start)
@@ -120,7 +122,7 @@ class Sharing:
             [bytes([sizer.saw_tokens, sizer.can_measure]), sizes.reshape(-1).view(np.uint8)]
         )
         sizer.saw_tokens, sizer.can_measure = (any(part[flag] for part in parts) for flag in (0, 1))
-        return np.concatenate([part[2:] for part in parts]).view(np.int64).reshape(-1, 2)
+        return np.concatenate([part[2:] for part in parts]).view(sizes.dtype).reshape(-1, 2)
 
     def own(self, batches: list[Ints], sizes: Ints) -> list[Ints]:
         """This rank's share: the largest batch first, each to the rank with the fewest tokens so far."""
