@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from batchloom.core.errors import BatchError
+from batchloom.core.layout import Layout
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import map_leaves
 from batchloom.results.chunk import take_cells
 from batchloom.results.results import Results
 from batchloom.running.scoring.metric_inputs import MetricInputs, Scores, pair_up, scores_sequences, vector_size_of
+
+# The name of scores whose predictions are the targets' log-probabilities, in place of logits.
+LOG_PROBS = "<log_probs>"
+_SLICE_ELEMENTS = 2**22
 
 
 class Metrics:
@@ -49,6 +54,12 @@ class Metrics:
             for metric in self.objects.values()
         )
 
+    @property
+    def take_log_probs(self) -> bool:
+        """Whether the objects need no more of the logits than each target's log-probability."""
+        kinds = {(type(metric).__module__, type(metric).__name__) for metric in self.objects.values()}
+        return kinds == {("torchmetrics.text.perplexity", "Perplexity")}
+
     def join(self, share: Callable[[Any], list[Any]], rank: int) -> None:
         """Add the other ranks' counts to this one's."""
         states = {name: metric.metric_state for name, metric in self.objects.items()}
@@ -65,22 +76,36 @@ class Metrics:
 
     def update(self, scores: Scores) -> None:
         """Feed one batch."""
+        if scores.name == LOG_PROBS:
+            self._feed_log_probs(scores)
+            return
         if self._vector_size is None:
             self._vector_size = vector_size_of(scores)
-        whole = pair_up(scores, self._vector_size)
-        if whole is None:
-            return
-        self._fed = True
-        for name, metric in self.objects.items():
-            if not (scores_sequences(metric) and isinstance(scores.targets, Ragged) and scores.targets.layout.ndim):
-                self._feed(name, metric, scores, *whole)
-                continue
-            for row in range(len(scores.targets)):
-                one = scores._replace(
-                    predictions=take_cells(scores.predictions, [row]), targets=take_cells(scores.targets, [row])
-                )
-                if (pair := pair_up(one, 0)) is not None:
-                    self._feed(name, metric, scores, *pair, as_one_row=True)
+        has_sequences = isinstance(scores.targets, Ragged) and scores.targets.layout.ndim
+        by_row = {name for name, metric in self.objects.items() if has_sequences and scores_sequences(metric)}
+        for part in _in_slices(scores):
+            if (pair := pair_up(part, self._vector_size)) is not None:
+                self._fed = True
+                for name in filter(lambda name: name not in by_row, self.objects):
+                    self._feed(name, self.objects[name], scores, *pair)
+        for row in range(len(scores.targets)) if by_row else ():
+            one = scores._replace(
+                predictions=take_cells(scores.predictions, [row]), targets=take_cells(scores.targets, [row])
+            )
+            if (pair := pair_up(one, 0)) is not None:
+                for name in by_row:
+                    self._feed(name, self.objects[name], scores, *pair, as_one_row=True)
+
+    def _feed_log_probs(self, scores: Scores) -> None:
+        """Perplexity gets logits for two classes: the target, and all the others together."""
+        assert isinstance(scores.predictions, Ragged) and isinstance(scores.targets, Ragged)
+        log_probs, targets = scores.predictions.values.double().clamp(max=0), scores.targets.values
+        for metric in self.objects.values():
+            own = log_probs if metric.ignore_index is None else log_probs[targets != metric.ignore_index]
+            if len(own):
+                self._fed, place = True, int(metric.ignore_index == 0)
+                logits = torch.stack([own, (-own.expm1()).log()], 1).roll(place, 1)
+                metric.update(logits[None], torch.full((1, len(own)), place))
 
     def _feed(
         self, name: str, metric: Any, scores: Scores, guesses: Any, wanted: Any, as_one_row: bool = False
@@ -107,6 +132,24 @@ class Metrics:
                 results.metrics[name] = _plain(metric(results))
 
 
+def _in_slices(scores: Scores) -> Iterator[Scores]:
+    """Logits over a vocabulary, some positions at a time: choosing the scored ones and softmax each make a copy."""
+    predictions, targets = scores[:2]
+    if isinstance(predictions, Ragged) and isinstance(targets, Ragged) and len(predictions.values) > _SLICE_ELEMENTS:
+        ours, theirs = predictions.layout.shapes, targets.layout.shapes
+        if ours.shape[1] == 2 and np.array_equal(ours[:, :1], theirs) and (ours[:, 1] == ours[0, 1]).all():
+            logits, step = predictions.values.view(len(targets.values), -1), _SLICE_ELEMENTS // int(ours[0, 1]) or 1
+            for start in range(0, len(logits), step):
+                part = slice(start, start + step)
+                yield scores._replace(predictions=_one_row(logits[part]), targets=_one_row(targets.values[part]))
+            return
+    yield scores
+
+
+def _one_row(values: torch.Tensor) -> Ragged:
+    return Ragged(values.view(-1), Layout.uniform(1, values.shape))
+
+
 def _fresh(metric: Any) -> Any:
     clone = copy.deepcopy(metric)
     if hasattr(clone, "reset"):
@@ -115,6 +158,8 @@ def _fresh(metric: Any) -> Any:
         for part in clone.to("cpu").modules():
             if hasattr(part, "distributed_available_fn"):  # Or torchmetrics would add up the ranks a second time.
                 part.distributed_available_fn = lambda: False  # type: ignore[assignment]
+            if type(part).__name__ == "Perplexity" and hasattr(part, "set_dtype"):
+                part.set_dtype(torch.float64)  # type: ignore[operator]  # In float32 its sums would stop growing.
     return clone
 
 
