@@ -16,6 +16,7 @@ from batchloom.loading.sizes import Lengths
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.running.options import Choice, Options, Step, keeps_loss, kept_names
+from batchloom.running.output.fingerprint import stores_predictions
 from batchloom.running.output.sinks import InMemory, InOrder
 from batchloom.running.run import Run
 from batchloom.running.scoring.loss import LossFunction
@@ -91,6 +92,7 @@ def evaluate(
         wants_loss=loss is not False,
         loss=loss or None,
         wants_scores=bool(scorer.objects),
+        log_probs_suffice=scorer.take_log_probs and (out is None or overwrite or not stores_predictions(Path(out))),
         predictions=predictions,
         targets=targets,
         step=step,

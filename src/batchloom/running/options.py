@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.core.errors import BatchError, require_positive
+from batchloom.core.model import ModelInfo
 from batchloom.loading.sizes import Lengths
 from batchloom.running.scoring.loss import LOSS_NAMES, LossFunction
 from batchloom.running.unbatch.axes import Declared, check_declared
@@ -25,6 +26,7 @@ class Options:
     Attributes:
         keep: `None` is every output that belongs to rows.
         wants_scores: Whether there are metric objects, which need `predictions` and `targets`.
+        log_probs_suffice: Whether they can do with the targets' log-probabilities.
         takes_axes: Whether the caller can declare `axes`. If not, an axis that follows no input makes rows run alone.
     """
 
@@ -33,6 +35,7 @@ class Options:
     wants_loss: bool = True
     loss: LossFunction | None = None
     wants_scores: bool = False
+    log_probs_suffice: bool = False
     predictions: Choice = None
     targets: Choice = None
     axes: Declared | None = None
@@ -57,6 +60,13 @@ class Options:
     def names(self) -> list[str]:
         """What is kept or scored."""
         return [*(self.keep or ()), *(name for name in (self.predictions, self.targets) if isinstance(name, str))]
+
+    def for_model(self, model: ModelInfo) -> Options:
+        """Where the terms of the loss have all that the metrics need, they get those and no logits."""
+        is_default = all(own is None for own in (self.step, self.loss, self.predictions, self.targets))
+        is_language_model = model.is_transformers and model.head is not None
+        suffice = self.log_probs_suffice and self.wants_loss and is_default and is_language_model
+        return replace(self, wants_scores=self.wants_scores and not suffice, log_probs_suffice=suffice)
 
 
 def kept_names(keep: str | Iterable[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError
-from batchloom.core.model import Borrowed, ModelInfo
+from batchloom.core.model import Borrowed, ModelInfo, parameters_of
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.models import ShardedWeights, fsdp_modules, without_ddp
 from batchloom.loading.fetching import informed
@@ -46,6 +46,15 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
     return (LanguageExecutor if scores_language else ForwardExecutor)(model, collator, options, step, transfer)
 
 
+def _fields_read(model: ModelInfo, options: Options) -> set[str]:
+    """The names in the model's forward, if nothing else gets the batch."""
+    has_own_code = any(map(callable, (options.step, options.loss, options.predictions, options.targets)))
+    if has_own_code or not callable(model.inner):
+        return set()
+    named, has_kwargs = parameters_of(getattr(model.inner, "forward", model.inner))
+    return set() if has_kwargs and not model.is_transformers else set(named)
+
+
 class Run:
     """One pass of a model over data. Bad options are refused here, before any row is read.
 
@@ -75,9 +84,9 @@ class Run:
         self.borrowed = Borrowed(info.model, options.device, options.dtype)
         with self._running():  # The check of packing runs the model.
             collator = CollatorInfo.of(informed(for_evaluation(collator, info), source))
-        device, preparer = self.borrowed.device, Preparer(collator, options.names)
+        device, preparer = self.borrowed.device, Preparer(collator, options.names, _fields_read(info, options))
         self._executor = executor = executor_for(
-            info, collator, options, transfer_for(device, self.borrowed.input_dtype)
+            info, collator, options.for_model(info), transfer_for(device, self.borrowed.input_dtype)
         )
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
 

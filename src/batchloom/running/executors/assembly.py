@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS
+from batchloom.batching.names import IDS, IGNORE, LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective, shifted
 from batchloom.core.errors import BatchError, option, warn
+from batchloom.core.layout import Layout, offsets_of
 from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of
@@ -21,6 +22,7 @@ from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options
 from batchloom.running.scoring.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, Terms, loss_column, marks_ignored
 from batchloom.running.scoring.metric_inputs import Scores
+from batchloom.running.scoring.metrics import LOG_PROBS
 from batchloom.running.scoring.totals import TOTALS, Totals
 from batchloom.running.unbatch.outputs import BARE, find, is_cache, is_empty, not_found, plain
 
@@ -82,6 +84,8 @@ class Assembler:
         chunk = Chunk(np.array(batch.row_ids, np.int64), kept, {TOTALS: totals.to_json()})
         if self._options.wants_scores and (scores := self._scores(batch, returned, columns, loss)) is not None:
             scores.attach(chunk)
+        elif self._options.log_probs_suffice and not self._may_lack(batch, LABELS):
+            self._log_probs(batch, returned, loss).attach(chunk)
         return chunk
 
     def _may_lack(self, batch: PreparedBatch, name: str) -> bool:
@@ -137,6 +141,18 @@ class Assembler:
         if self._options.targets in (None, LABELS) and (labels := batch.axes.placements.get((LABELS,))) is not None:
             marks = marks_ignored(batch.batch) or labels.present is not None
         return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form, marks)
+
+    def _log_probs(self, batch: PreparedBatch, returned: Returned, loss: RowLoss | None) -> Scores:
+        """The scored targets, and the log-probability of each."""
+        form = NEXT_TOKEN if loss is not None and loss.form == NEXT_TOKEN else "cross-entropy"
+        if (term := returned.terms.get(getattr(self._objective, "loss_form", form))) is None:
+            raise BatchError("Perplexity needs a token id in the labels for each position of the logits.", LABELS)
+        labels, placement = self._with_targets(batch.batch, returned, loss).placed(LABELS)  # type: ignore[misc]
+        own = placement.extract(labels)
+        scored = own.values != IGNORE
+        layout = Layout(np.diff(offsets_of(scored.numpy())[own.offsets])[:, None])
+        log_probs, targets = Ragged(-term[0][term[1]], layout), Ragged(own.values[scored].long(), layout)
+        return Scores(log_probs, targets, None, LOG_PROBS, False, None)
 
     def _with_targets(self, batch: Batch, returned: Returned, loss: RowLoss | None) -> Batch:
         """The batch with each label at the position of the output that predicts it, as the loss has them."""

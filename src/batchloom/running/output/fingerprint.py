@@ -39,6 +39,15 @@ def another_evaluation(folder: Path, how: str) -> BatchError:
     return BatchError(f"{folder} holds another evaluation{how} {start_over}")
 
 
+def stores_predictions(folder: Path) -> bool:
+    """Whether an earlier run has stored its metrics' whole predictions there, as a resumed one then must."""
+    try:
+        stored = Manifest.read(folder).fingerprint
+    except BatchError:
+        return False
+    return str(stored.get("settings", stored.get("options", {})).get("metrics")) == "True"
+
+
 class Fingerprint:
     """This one matches no earlier run. It is for callers that choose the batches themselves, and so cannot resume."""
 
@@ -101,9 +110,9 @@ def _changes(theirs: Any, ours: Any, absent_differs: bool, name: str = "") -> It
 
 def _settings(executor: ForwardExecutor) -> dict[str, Any]:
     options, collator, step = executor.options, executor.collator, executor.options.step
-    settings = {
+    settings: dict[str, Any] = {
         "keep": sorted(options.keep or ()),
-        "metrics": options.wants_scores,
+        "metrics": "log-probabilities" if options.log_probs_suffice else options.wants_scores,
         "computes loss": options.wants_loss,
         "axes": options.axes or {},
         "dtype": options.dtype,
