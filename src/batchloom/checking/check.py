@@ -5,12 +5,13 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from batchloom.batching.collator import Collator
+from batchloom.batching.column import ROUNDING_PROBLEM, collecting_rounded_fields
 from batchloom.batching.field import Field, is_among
 from batchloom.batching.general_path import TOO_LONG_ADVICE
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS
@@ -19,6 +20,7 @@ from batchloom.checking.dry_run import Collated, DryRun
 from batchloom.checking.fields import NOTHING, FieldLog, FieldSizes
 from batchloom.checking.findings import Findings
 from batchloom.checking.limits import Limits
+from batchloom.checking.model_inputs import ModelInputs
 from batchloom.checking.padding import PaddingCounter
 from batchloom.checking.report import Report
 from batchloom.checking.value_types import parts_by_field
@@ -29,7 +31,8 @@ from batchloom.core.model import Borrowed
 from batchloom.core.tree import Path, name_of
 from batchloom.loading.plan import STREAM_WINDOW_ROWS, Budget
 from batchloom.loading.sizes import RowSizer
-from batchloom.loading.sources import ArrowRows, DatasetRows, IndexedRows, Stream, open_source
+from batchloom.loading.sources import ArrowRows, DatasetRows, IndexedRows, Stream, StreamReader, open_source
+from batchloom.loading.windows import WINDOW_BYTES, read_window
 
 _ARROW_BLOCK_ROWS = 16384
 # A Python row may hold a decoded image.
@@ -57,7 +60,7 @@ def check(
     Args:
         data: Anything that `loader` takes.
         collator: A `Collator`, or any other `collate_fn`.
-        model: Gives the vocabulary, the context and the classes. Without it, the collator's tokenizer gives two.
+        model: Gives the inputs, the vocabulary, the context and the classes. A tokenizer gives the middle two.
         batch_size: The fixed batches whose padding is reported.
         max_tokens: The token budget and the packs whose padding is reported.
         window: As for `loader`.
@@ -69,7 +72,7 @@ def check(
         raise BatchError(f"check takes a collator, but got a {type(collator).__name__}. Write Collator(tokenizer).")
     source = open_source(data)
     window = window or (STREAM_WINDOW_ROWS if isinstance(source, Stream) else None)
-    checker = Checker(collator, Limits.of(model, collator, context), batch_size, max_tokens, window)
+    checker = Checker(collator, Limits.of(model, collator, context), batch_size, max_tokens, window, model)
     with Borrowed(None, None, None).active():  # Random transforms leave the caller's random state as it was.
         if isinstance(source, Stream):
             for rows in _stream_blocks(source.data):
@@ -90,8 +93,9 @@ def _stream_blocks(items: Iterable[Any]) -> Iterator[Rows]:
             for table in run:
                 yield from (table.slice(start, _ARROW_BLOCK_ROWS) for start in range(0, len(table), _ARROW_BLOCK_ROWS))
         else:
-            while rows := list(islice(run, _PYTHON_BLOCK_ROWS)):
-                yield rows
+            reader = StreamReader(run)
+            while len(held := read_window(reader, _PYTHON_BLOCK_ROWS, WINDOW_BYTES)):
+                yield held.data
 
 
 def _see_indexed(checker: Checker, source: IndexedRows) -> None:
@@ -116,15 +120,19 @@ def _see_indexed(checker: Checker, source: IndexedRows) -> None:
 
 
 class Checker:
-    """Call `see` with each block of rows in turn, and then `finish`."""
+    """Call `see` with each block of rows in turn, and then `finish`. The batches must suit `model`, if given."""
 
-    def __init__(self, collator: Any, limits: Limits, batch_size: int, max_tokens: int, window: int | None) -> None:
+    def __init__(
+        self, collator: Any, limits: Limits, batch_size: int, max_tokens: int, window: int | None, model: Any = None
+    ) -> None:
         self.findings, self.num_rows = Findings(), 0
         self._collator, self._limits = collator, limits
         self._is_collator = isinstance(collator, Collator)
         self._fields: Mapping[str, Field] = collator.fields if self._is_collator else {}
         self._max_length: int | None = collator.max_length if self._is_collator else None
-        self._dry_run = DryRun(collator, limits, batch_size, self.findings)
+        self._inputs = ModelInputs(model, batch_size) if callable(model) else None
+        self._dry_run = DryRun(collator, limits, batch_size, self.findings, self._inputs)
+        self._rounded: dict[str, None] = {}
         self._sizer = RowSizer(Collator(fields=self._fields), None)
         ways = [(Budget(None, batch_size), False), (Budget(max_tokens, None), False), (Budget(max_tokens, None), True)]
         multiple = RowSizer(collator, None).multiple
@@ -143,7 +151,7 @@ class Checker:
         named, readable = self._readable(rows, first_row, unread)
         self._unread.append(first_row + np.flatnonzero(~readable))
         found = parts_by_field(named, self._fields)
-        if len(self._logs.keys() | found.keys()) > _MOST_FIELDS:
+        if len(self._logs.keys() | found.keys()) > _MOST_FIELDS + len(self._fields):
             name = Counter(path[0] for path in (*self._logs, *found)).most_common(1)[0][0]
             raise BatchError(
                 f"the rows have more than {_MOST_FIELDS:,} fields, which is the limit. If the keys in {name!r} differ "
@@ -155,9 +163,10 @@ class Checker:
         ]
         groups = _alike(codes if self._dry_run.follows_our_rules else [], readable)
         costs = sum((own.places for own in measures.values()), np.full(len(rows), len(measures)))
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), collecting_rounded_fields() as rounded:
             warnings.simplefilter("ignore", BatchWarning)  # They are about one batch; the report speaks for all.
             collated = self._dry_run.run(rows, first_row, groups, costs, self._shapes(measures, codes, len(rows)))
+        self._rounded |= dict.fromkeys(rounded)
         self._note_cut(first_row, collated.cut, measures)
         self._note_empty(first_row, collated)
         sizes = self._sizer.measure((IndexedRows if isinstance(named, list) else ArrowRows)(named), 0, len(named), 0)
@@ -241,8 +250,10 @@ class Checker:
 
     def finish(self) -> Report:
         unread = np.concatenate(self._unread)
+        classifies = self._inputs is not None and self._inputs.classifies
+        needed = [(IDS,), *[path for path in _LABELS if classifies and path in self._logs][:1]]
         fields = [
-            log.finish(self.num_rows, unread, self.findings, self._dry_run.follows_our_rules)
+            log.finish(self.num_rows, unread, self.findings, self._dry_run.follows_our_rules, log.path in needed)
             for log in self._logs.values()
         ]
         self._note_setup()
@@ -256,12 +267,20 @@ class Checker:
         if not self.num_rows:
             self.findings.add_setup(None, "there are no rows.")
             return
+        if self._inputs is not None:
+            self._inputs.finish(self.findings)
+        for name in self._rounded:
+            self.findings.add_setup(name, ROUNDING_PROBLEM, is_fault=False)
         if self._dry_run.unscored_rows and not self._dry_run.scored_rows:
             self.findings.add_setup(None, "no row has anything to score, so there would be no loss. Check the labels.")
         pad_id, size = getattr(self._collator, "pad_id", 0), self._limits.vocabulary
         if self._has_tokens and size is not None and not 0 <= pad_id < size:
             problem = f"the pad id {pad_id} is outside the range of 0 to {size - 1:,}."
             self.findings.add_setup(IDS, f"{problem} Resize the model's embeddings, or pass another pad_id=.")
+        mask_id = getattr(getattr(self._collator, "objective", None), "mask_id", None)
+        if size is not None and mask_id is not None and not 0 <= mask_id < size:
+            problem = f"the mask id {mask_id} is outside the range of 0 to {size - 1:,}."
+            self.findings.add_setup(IDS, f"{problem} Resize the model's embeddings.")
         for name, field in self._fields.items():
             if not (field.meta or field.optional or is_among(name, self._logs)):
                 self.findings.add_setup(name, "fields= names it, but no row has it.", is_fault=False)

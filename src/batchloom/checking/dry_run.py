@@ -17,10 +17,11 @@ from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.masking import Masking
 from batchloom.batching.objectives.permutation import PermutationLM
 from batchloom.batching.placement import Placement
-from batchloom.batching.reading import Rows
+from batchloom.batching.reading import Rows, as_objects, own_copy
 from batchloom.checking.findings import Findings
 from batchloom.checking.limits import Limits
-from batchloom.core.bisection import Failures, separate_failures
+from batchloom.checking.model_inputs import ModelInputs
+from batchloom.core.bisection import Failures, attempt_on, separate_failures
 from batchloom.core.errors import ShapeError
 from batchloom.core.layout import Ints, offsets_of
 from batchloom.core.tree import name_of
@@ -69,7 +70,10 @@ class DryRun:
     `follows_our_rules` is false for another `collate_fn`, and for a subclass of `Collator` with its own `__call__`.
     """
 
-    def __init__(self, collator: Any, limits: Limits, batch_size: int, findings: Findings) -> None:
+    def __init__(
+        self, collator: Any, limits: Limits, batch_size: int, findings: Findings, inputs: ModelInputs | None
+    ) -> None:
+        self._inputs = inputs
         self._limits, self._findings, self._batch_size = limits, findings, batch_size
         self.follows_our_rules = isinstance(collator, Collator) and type(collator).__call__ is Collator.__call__
         objective = getattr(collator, "objective", None)
@@ -85,6 +89,7 @@ class DryRun:
             # A row then has nothing to score only if it never could have, and not by chance.
             self._objective = self._collator.objective = copy.copy(self._objective.for_evaluation())
             vars(self._objective)["rate"] = 1.0
+        self._first_row: list[Any] = []
         self._shape_errors = _KnownShapeErrors()
         self.scored_rows = self.unscored_rows = 0
 
@@ -113,7 +118,34 @@ class DryRun:
                 padded, batch = tried.result or (None, None)
                 if isinstance(batch, Batch) and batch.num_rows == len(tried.passed):
                     self._inspect(padded, batch, tried.passed, first_row, collated)
+                elif isinstance(batch, Batch):
+                    self._inspect_each(rows, batch, tried.passed, first_row)
+                if len(tried.passed) and not self.follows_our_rules:
+                    self._try_beside_first(rows, tried.passed, first_row)
         return collated
+
+    def _inspect_each(self, rows: Rows, batch: Batch, places: Ints, first_row: int) -> None:
+        """For a collator that joins its rows, or makes several of one. If the batch has a fault, each is made alone."""
+
+        def inspect(batch: Batch, row: int, findings: Findings) -> None:
+            own = np.full(batch.num_rows, row)
+            self._limits.check_values(batch, own, findings)
+            if self._inputs is not None:
+                self._inputs.check(batch, own, findings)
+
+        inspect(batch, 0, together := Findings())
+        for place in places.tolist() if together.groups() else ():
+            alone = attempt_on(lambda some: self._collate(_take(rows, some))[1], np.array([place])).result
+            if isinstance(alone, Batch):
+                inspect(alone, first_row + place, self._findings)
+
+    def _try_beside_first(self, rows: Rows, places: Ints, first_row: int) -> None:
+        """Rows that suit their own batch may not suit another, such as a shuffle would put them in."""
+        own = as_objects(_take(rows, places[:1]))
+        if not self._first_row:
+            self._first_row = own
+        elif (error := attempt_on(lambda _: self._collate(self._first_row + own), places).error) is not None:
+            self._refuse(first_row, [(places, error)])
 
     def _refuse(self, first_row: int, failures: Failures) -> None:
         for places, error in failures:
@@ -131,13 +163,16 @@ class DryRun:
         if self._objective is not None:
             padded = self._collator.pad(rows)
             return padded, self._collator.apply_objective(padded.copy())
-        batch = self._collator(rows)
+        # Some collators edit their rows, which are the user's and may be collated again.
+        batch = self._collator(rows if self.follows_our_rules else own_copy(rows))
         batch = Batch(batch) if isinstance(batch, Mapping) and not isinstance(batch, Batch) else batch
         return batch, batch
 
     def _inspect(self, padded: Any, batch: Batch, places: Ints, first_row: int, collated: Collated) -> None:
         rows = first_row + places
         self._limits.check_values(padded, rows, self._findings)
+        if self._inputs is not None:
+            self._inputs.check(batch, rows, self._findings)
         collated.cut[places[padded.truncated_rows]] = True
         if (tokens := padded.placed(IDS)) is not None and tokens[1].layout.ndim:
             shapes, real = tokens[1].layout.shapes, np.diff(tokens[1].layout.offsets())

@@ -228,8 +228,13 @@ class FieldLog:
             return np.zeros_like(codes)
         return np.where(codes == NOTHING, codes[parts[0].places[0]], codes) if self._field.optional else codes
 
-    def finish(self, num_rows: int, unread: Ints, findings: Findings, follows_our_rules: bool) -> FieldSummary:
-        """Without `follows_our_rules`, the collator is the user's own, so a row that differs may still be fine."""
+    def finish(
+        self, num_rows: int, unread: Ints, findings: Findings, follows_our_rules: bool, is_needed: bool
+    ) -> FieldSummary:
+        """Without `follows_our_rules`, the collator is the user's own, so a row that differs may still be fine.
+
+        `is_needed` says that the model must get the field as numbers.
+        """
         self._kinds.fill_to(num_rows)
         counts, kinds = self._kinds.counts(), list(self._codes)
         majority = _Majority({kind: counts[code] for kind, code in self._codes.items()}, self._field)
@@ -259,7 +264,7 @@ class FieldLog:
         if not majority.is_numeric or self._field.meta:
             if follows_our_rules and not self._field.meta and self.path in [(IDS,), (LABELS,), *zip(LABEL_ALIASES)]:
                 problem = f"holds {majority.usual}, not numbers, so it goes to batch.meta and the model never sees it."
-                findings.add_setup(self._name, problem, is_fault=self.path == (IDS,))
+                findings.add_setup(self._name, problem, is_fault=is_needed)
             return FieldSummary(self._name, majority.usual.type, None, None, missing)
         low, high = self._bounds.get(majority.usual.ndim) or self._bounds[max(self._bounds)]
         dtype = majority.usual.type if self._field.dtype is None else dtype_name(self._field.dtype)

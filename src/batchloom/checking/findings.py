@@ -15,6 +15,7 @@ from batchloom.core.layout import Array, Ints
 KINDS = {
     "unreadable": "cannot be read",
     "refused": "cannot be collated",
+    "input": "without the model's inputs",
     "missing": "with no value",
     "extra": "with a field that most lack",
     "type": "of another type",
@@ -123,6 +124,8 @@ def _covers(one: tuple[bool, str, str | None], other: tuple[bool, str, str | Non
     is_fault, kind, field = one
     if kind == "empty" and other[1] == "unscored":
         return True
+    if other[1] == "input":  # Any other fault of the row says more.
+        return is_fault
     if not is_fault or field != other[2]:
         return False
     if kind == "refused":

@@ -19,6 +19,8 @@ from batchloom.core.tree import name_of
 
 # A tokenizer that knows no limit states a huge one.
 _NO_LIMIT = 10**9
+# Special tokens that are looked up like any other.
+_EMBEDDED = ("bos", "eos", "sep", "mask", "decoder_start")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Limits:
             context or (stated if stated and stated < _NO_LIMIT else None),
             labels,
             config_value(inner, "type_vocab_size") or None,
-            placeholder_ids(inner),
+            tuple(set(placeholder_ids(inner)) - {config_value(inner, f"{name}_token_id") for name in _EMBEDDED}),
             has_decoder,
             False if has_decoder or head.endswith("ForCTC") else per_token,
             head.endswith("ForMultipleChoice"),

@@ -50,7 +50,9 @@ def run_check(table: Table, options: CheckOptions, page: Path | None, as_json: b
     if options.model is None and IDS not in table.columns:
         refuse_word_rows(table, options.text, options.label, for_tagger=False)
     source = TextRows(table, options) if is_text else TokenRows(table, options)
-    checker = Checker(source.collator, source.limits, options.batch_size, options.max_tokens, _WINDOW_ROWS)
+    checker = Checker(
+        source.collator, source.limits, options.batch_size, options.max_tokens, _WINDOW_ROWS, source.model
+    )
     places = RowLines()
     with check_wording().active():
         with tqdm(total=len(table), desc="checking", unit=" rows", leave=False, delay=1, disable=None) as bar:

@@ -49,7 +49,7 @@ class TokenRows:
 
     def __init__(self, table: Table, options: CheckOptions) -> None:
         self._table, trust = table, options.trust_remote_code
-        model = options.model and Weightless(options.model, trust, None).own_model()
+        self.model = model = options.model and Weightless(options.model, trust, None).own_model()
         tokenizer = options.tokenizer and Checkpoint(options.tokenizer, trust).tokenizer
         is_causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
         is_causal |= model is None and "completion_mask" in table.columns
@@ -156,6 +156,8 @@ class _NoticesByRow(Notices):
 
 class TextRows:
     """A file of text. With a model, its rows are made by the very task that `evaluate` would run."""
+
+    model = None  # The task's own step gives the model what it takes.
 
     def __init__(self, table: Table, options: CheckOptions) -> None:
         self._task: Any
