@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from batchloom.cli.tasks.generate import rouge_scores
+from batchloom.cli.tasks.generate import answer_in, rouge_scores
 from tests.cli.commands import TEXTS, figures, predicted, run, save, write_rows, write_texts
 from tests.cli.references import answer, text_scores
 from tests.support import POSITIONS, word_tokenizer
@@ -93,3 +95,25 @@ def test_mistakes(seq2seq, tmp_path, flags, code, message):
     data = write_rows(tmp_path, [{"text": "a", "answer": "b", "extra": "c"}, {"text": "d"}])
     result = run("evaluate", seq2seq[0], data, *flags)
     assert (result.exit_code, message in result.stderr) == (code, True)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "one", "other", "are_equal"),
+    [
+        (r"-?\d+", "276,000", "40,000", False),
+        (r"-?\d+", "so 276,000.", "#### 276000", True),
+        (r"-?\d+", "-1,000", "1,000", False),
+        (r"-?\d+", "3.5", "7.5", False),
+        (r"-?\d+", "$18.00", "18", True),
+        (r"-?\d+", "1, 2,3", "3", True),
+        (r"-?\d+", "12345678901234567891", "12345678901234567892", False),
+        (r"#### (\d+)", "#### 276,000", "#### 276,500", False),
+        (r"[\d,.]+", "it is 1,200.", "1200", True),
+        (r"(\d+)\.\d+", "3.5", "3.7", True),
+        (r"[\d.]+", "1.2.3", "1.2.30", False),
+        (r"\b[A-D]\b", "A, no: B", "B", True),
+    ],
+)
+def test_an_answer_that_is_a_number_is_compared_whole_and_by_value(pattern, one, other, are_equal):
+    found = [answer_in(text, re.compile(pattern)) for text in (one, other)]
+    assert None not in found and (found[0] == found[1]) == are_equal

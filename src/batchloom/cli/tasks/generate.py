@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ _REFERENCES = (
 )
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _NEW_TOKENS = 128
+# Not a part of a version such as 1.2.3.
+_NUMBER = re.compile(r"(?<![\d.])(?:(?<!\w)[-+\u2212])?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|(?<!\w)\.\d+)(?!\.?\d)")
 
 
 class Prompts:
@@ -202,11 +205,8 @@ class GenerateTask(Task):
                 "before the model ended them. Raise it with --max-new-tokens."
             )
 
-    def _extracted(self, text: str) -> str | None:
-        if self._answer is None:
-            return text.strip()
-        matches = list(self._answer.finditer(text))
-        return (matches[-1][int(bool(self._answer.groups))] or "").strip() if matches else None
+    def _extracted(self, text: str) -> str | Decimal | None:
+        return text.strip() if self._answer is None else answer_in(text, self._answer)
 
     def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
         from torchmetrics.text import SacreBLEUScore
@@ -227,6 +227,24 @@ class GenerateTask(Task):
     def judge(self, row: Row, result: Row) -> Verdict:
         rouge = rouge_scores(result["prediction"], _references(row))["rougeL"]
         return Verdict(-rouge, {"predicted": result["prediction"], "reference": _references(row)[0], "rougeL": rouge})
+
+
+def answer_in(text: str, pattern: re.Pattern[str]) -> str | Decimal | None:
+    """The pattern's last match, or its first group. A number is taken whole, and by its value."""
+    if not (matches := list(pattern.finditer(text))):
+        return None
+    match, group = matches[-1], int(bool(pattern.groups))
+    found, (start, stop) = (match[group] or "").strip(), match.span(group)
+    if _NUMBER.fullmatch(found.rstrip(".,")) or found.replace(",", "").isdecimal():
+        start = text.index(found, start)
+        stop = start + len(found := found.rstrip(".,"))
+        for number in _NUMBER.finditer(text):
+            # `\d+` stops at the comma of 276,000 and at the point of 3.5. A pattern that goes past them means to split.
+            before = text[number.start() : start] if match.start() == start else ""
+            after = text[stop : number.end()] if match.end() == stop else ""
+            if number.start() <= start and stop <= number.end():
+                found = before * before.endswith((",", ".")) + found + after * after.startswith((",", "."))
+    return Decimal(found.replace(",", "").replace("\u2212", "-")) if _NUMBER.fullmatch(found) else found
 
 
 def _references(row: Row) -> list[str]:
