@@ -3,6 +3,7 @@ import random
 
 import numpy as np
 import pytest
+import transformers as tf
 
 from batchloom.cli.tasks.tag import mentions
 from tests.cli.commands import figures, predicted, run, save, write_rows, write_texts
@@ -144,3 +145,11 @@ def test_parts_of_speech_have_accuracy_only(tmp_path):
 def test_bad_rows(saved, tmp_path, row, message):
     result = run("evaluate", saved[0], write_rows(tmp_path, [{"tokens": ["a"], "tags": ["O"]}, row]))
     assert (result.exit_code, message in result.stderr) == (3, True)
+
+
+def test_the_words_of_a_long_text_are_found_without_a_search_for_each(saved, tmp_path, monkeypatch):
+    searches, search = [], tf.BatchEncoding.word_to_chars
+    monkeypatch.setattr(tf.BatchEncoding, "word_to_chars", lambda *args: searches.append(1) or search(*args))
+    (row,) = predicted(saved[0], write_texts(tmp_path, ["ab,  cde " * 500]), tmp_path / "out")
+    assert row["words"] == ["ab", ",", "cde"] * 500
+    assert not searches

@@ -177,9 +177,13 @@ class Tag(Task):
         if words is None and not text_problem(cell):
             if not self._is_prose:
                 return list(cell.split()), None
-            made = self.tokenizer(cell, add_special_tokens=False, verbose=False)
-            spans = (made.word_to_chars(word) for word in dict.fromkeys(made.word_ids()) if word is not None)
-            offsets = [[span.start, span.end] for span in spans if cell[span.start : span.end].strip()]
+            made = self.tokenizer(cell, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+            spans: dict[int, list[int]] = {}
+            # `word_to_chars` would search all the tokens for each word.
+            for word, (start, end) in zip(made.word_ids(), made["offset_mapping"], strict=True):
+                if word is not None:
+                    spans.setdefault(word, [start, end])[1] = end
+            offsets = [[start, end] for start, end in spans.values() if cell[start:end].strip()]
             return [cell[start:end].strip() for start, end in offsets], {"text": cell, "offsets": offsets}
         if found := next(filter(None, map(text_problem, [cell] if words is None else words)), None):
             fix = how_to_fix(self.texts[0], cell, "--text")
