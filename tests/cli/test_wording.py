@@ -18,7 +18,6 @@ from tests.cli.commands import run, save, write_rows
         (("stride",), "stride=", "--stride"),
         (("keep",), "keep=", "--keep"),
         (("out",), "out=", "--out"),
-        (("partial", True), "partial=True", "export --partial"),
         (("check", False), "check=False", "check=False"),
     ],
 )
@@ -31,6 +30,7 @@ def test_an_option_is_spelt_as_its_flag_if_it_has_one(given, in_python, as_flag)
 def test_a_phrase_is_looked_up_whole():
     with in_command_terms():
         assert phrase("the same call") == "the same command"
+        assert phrase("Results.open(folder, partial=True)") == "export --partial"
         assert phrase("not the same call") == "not the same call"
 
 
