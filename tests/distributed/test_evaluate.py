@@ -385,3 +385,20 @@ def predicting_with_a_leak(_):
 def test_no_rank_predicts_a_row_from_a_rung_that_another_finds_wrong():
     first, second = on_ranks(2, predicting_with_a_leak)
     assert sorted(first + second) == list(enumerate(len(row["input_ids"]) for row in wide_rows_last(100)))
+
+
+def measuring_in_seconds(_):
+    sizes, rows = [], [{"x": [float(n)] * 1000, "seconds": 1.9} for n in range(60)]
+
+    def step(_, batch):
+        sizes.append(batch.num_rows)
+        return {"first": batch["x"][:, 0]}
+
+    options = {"keep": ["first"], "axes": {"first": ("row",)}, "check": False, "max_tokens": 19, "lengths": "seconds"}
+    with mock.patch.object(sharing, "WINDOW_BYTES", 20 * 32200):
+        results = bl.evaluate(None, iter(rows), step=step, **options)
+    return plain(results.column("first")), sizes
+
+
+def test_ranks_share_fractional_lengths_and_windows_that_end_at_their_bytes():
+    assert on_ranks(2, measuring_in_seconds) == [(list(range(60)), [10] * 3)] * 2
