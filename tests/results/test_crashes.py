@@ -1,11 +1,13 @@
 """Real processes that are killed, interrupted, or run out of disk."""
 
+import itertools
 import multiprocessing
 import os
 import random
 import resource
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,7 @@ from tests.results.job import ROWS, Step, assert_ran, evaluate, outcome
 # A fork server starts each process in milliseconds, and unlike this process has no threads of its own.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.results.job", "batchloom.running.api", __name__])
+OLD, NEW = ROWS[:20], ROWS[20:50]
 
 
 def work(out, messages, stream=False, pause=0.002, file_limit=None, **options):
@@ -69,6 +72,35 @@ def test_sigkill_at_any_moment_loses_no_row_and_repeats_none(tmp_path, kills):
         assert outcome(bl.Results.open(out)) == expected[stream], seed
         assert not list(out.glob("*.tmp"))
     assert midway >= kills / 4
+
+
+def overwrite_and_die(out, moment):
+    """Dies just before the folder's change of this number."""
+    changes, writer.SHARD_BYTES = itertools.count(), 3000
+
+    def dying(change):
+        return lambda *args, **options: os._exit(9) if next(changes) == moment else change(*args, **options)
+
+    Path.replace, Path.unlink = dying(Path.replace), dying(Path.unlink)
+    evaluate(out, data=NEW, overwrite=True)
+
+
+def test_a_run_that_is_killed_while_it_overwrites_leaves_the_old_run_whole_or_rows_of_its_own(tmp_path):
+    survivors = []
+    for moment in range(7):
+        evaluate(out := tmp_path / str(moment), data=OLD)
+        old_files = {file.name for file in out.glob("shard-*")}
+        process = CONTEXT.Process(target=overwrite_and_die, args=(out, moment))
+        process.start()
+        process.join()
+        names = list(bl.Results.open(out, partial=True).column("name"))
+        is_old = names == [row["name"] for row in OLD]
+        assert (process.exitcode, is_old or set() < set(names) <= {row["name"] for row in NEW}) == (9, True)
+        survivors.append("old" if is_old else "new")
+        resumed = evaluate(out, data=OLD if is_old else NEW)
+        assert repr(list(resumed)) == repr(list(evaluate(data=OLD if is_old else NEW)))
+        assert is_old or not old_files & {file.name for file in out.iterdir()}
+    assert set(survivors) == {"old", "new"}
 
 
 def test_a_second_writer_is_refused_until_the_first_dies_even_if_its_workers_linger(tmp_path):

@@ -237,8 +237,8 @@ def test_shards_of_another_run_are_not_taken_for_this_ones(out, tmp_path):
     evaluate(tmp_path / "other", data=ROWS[::-1])
     for file in shards(tmp_path / "other"):
         shutil.copy(file, out)
-    with pytest.warns(bl.BatchWarning):
-        assert evaluate(out).column("name") == [row["name"] for row in ROWS]
+    assert evaluate(out).column("name") == [row["name"] for row in ROWS]
+    assert all((out / file.name).exists() for file in shards(tmp_path / "other"))
 
 
 def test_rows_before_a_failing_step_stay(out):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 import threading
 from pathlib import Path
 
 from batchloom.core.errors import BatchError
+from batchloom.results.shard import unless_unsupported
 
 LOCK_NAME = "writer.lock"
 
@@ -19,7 +21,8 @@ class WriterLock:
     """The system frees it when its process ends, however that happens.
 
     It is a POSIX record lock, because loader workers would inherit a `flock` and hold it after their parent is killed.
-    A record lock does not bar its own process, so `_held` does that.
+    A record lock does not bar its own process, so `_held` does that. On a file system without locks, as some
+    clusters mount theirs, only `_held` guards the folder.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -30,7 +33,8 @@ class WriterLock:
                 raise busy
             self._descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                _lock(self._descriptor)
+                with unless_unsupported(errno.ENOLCK):
+                    _lock(self._descriptor)
             except OSError as error:
                 os.close(self._descriptor)
                 raise busy if isinstance(error, (BlockingIOError, PermissionError)) else error from None

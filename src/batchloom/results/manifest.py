@@ -22,7 +22,7 @@ FORMAT, VERSION = "batchloom-results", 2
 
 @dataclass
 class Manifest:
-    """Everything after `finished` is filled in when the run finishes."""
+    """Everything from `finished` to `stats` is filled in when the run finishes."""
 
     run: str
     fingerprint: dict[str, Any]
@@ -33,7 +33,8 @@ class Manifest:
     paths: list[list[Any]] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
-    version: int = VERSION  # Version 1 differs in its fingerprint only.
+    replaces: list[str] = field(default_factory=list)  # An earlier run's files, which a crash may have left.
+    version: int = VERSION  # Version 1 differs in its fingerprint, and has no `replaces`.
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -48,6 +49,7 @@ class Manifest:
             content = json.loads((folder / NAME).read_bytes())
             cls._check_format(folder, content)
             require(content.pop("checksum", None) == _checksum(content), "its checksum does not match")
+            content.setdefault("replaces", [])
             manifest = cls(**{known.name: content[known.name] for known in dataclasses.fields(cls)})
             manifest._check_values()
         except BatchError:
@@ -69,12 +71,14 @@ class Manifest:
         return metrics, stats
 
     def _check_values(self) -> None:
-        kinds = {"run": str, "fingerprint": dict, "finished": bool, "shards": dict, "paths": list}
+        kinds = {"run": str, "fingerprint": dict, "finished": bool, "shards": dict, "paths": list, "replaces": list}
         for name, kind in kinds.items():
             require(type(getattr(self, name)) is kind, f"its {name!r} is not a {kind.__name__}")
         counts = [*self.shards.values(), *([self.rows] if self.finished or self.rows is not None else [])]
         require(all(type(number) is int and number >= 0 for number in counts), "a size or count is not one")
         require(all(map(SHARD_NAME.fullmatch, self.shards)), "it lists files that are not shards of this folder")
+        are_stored = (SHARD_NAME.fullmatch(name) or INDEX_NAME.fullmatch(name) for name in self.replaces)
+        require(all(are_stored), "it lists files that are not shards of this folder")
         if self.finished:
             require(INDEX_NAME.fullmatch(self.index or ""), "it lists files that are not shards of this folder")
             require(self.shards or not self.rows, "it has rows but no shards")

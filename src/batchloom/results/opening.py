@@ -13,6 +13,7 @@ from batchloom.core.tree import path_from_json
 from batchloom.results import soundness
 from batchloom.results.chunk import Contents
 from batchloom.results.manifest import Manifest
+from batchloom.results.ownership import is_of_run
 from batchloom.results.shard import SHARD_NAME, Shard, read_table
 from batchloom.results.soundness import DamageError, damage_in
 
@@ -59,9 +60,10 @@ def _by_index(folder: Path, manifest: Manifest) -> Contents:
 
 
 def survey(folder: Path, manifest: Manifest) -> tuple[list[Shard], list[str]]:
-    """The folder's sound shards, and the names of those that are damaged, missing or not of this run."""
+    """The folder's sound shards, and the names of those that are damaged or missing. Other runs' do not count."""
     with damage_in(folder):
-        names = sorted(filter(SHARD_NAME.fullmatch, {*(file.name for file in folder.iterdir()), *manifest.shards}))
+        found = {file.name for file in folder.iterdir() if is_of_run(file, manifest)}
+    names = sorted(filter(SHARD_NAME.fullmatch, {*found, *manifest.shards}))
     shards = [shard for name in names if _belongs(shard := Shard(folder / name), manifest)]
     # Of two shards with one row, the later goes. A sort finds them in memory that no forged id can inflate.
     ids = np.concatenate([np.zeros(0, np.int64), *(shard.row_ids for shard in shards)])

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
+import threading
 import uuid
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path as FilePath
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +30,8 @@ from batchloom.results.soundness import DamageError, damage_in
 SHARD_NAME = re.compile(r"shard-[0-9]{6,18}-[0-9a-f]{8}\.arrow")
 TEMPORARY_NAME = re.compile(r"writing-[0-9a-f]{32}\.tmp")
 LONG_ARRAYS = pa.ipc.IpcWriteOptions(allow_64bit=True)
+# Linux gives a process 65,530 memory maps. So small files are read, and past this many shards the earliest are let go.
+_MAP_FROM_BYTES, _MOST_OPEN = 2**15, 16384
 
 
 class Storable(NamedTuple):
@@ -65,6 +70,16 @@ def checksum(file: FilePath) -> str:
 
 
 @contextmanager
+def unless_unsupported(*also: int) -> Iterator[None]:
+    """Around a safeguard that network and FUSE file systems may lack. A disk that fails or is full still raises."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, *also):
+            raise
+
+
+@contextmanager
 def temporary_file(folder: FilePath) -> Iterator[FilePath]:
     file = folder / f"writing-{uuid.uuid4().hex}.tmp"
     try:
@@ -82,14 +97,16 @@ def write_whole(
             write(stream)
             stream.flush()
             if sync:
-                os.fsync(stream.fileno())
+                with unless_unsupported():
+                    os.fsync(stream.fileno())
         final = file.replace(folder / name(file))
     if sync and os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        with unless_unsupported(errno.EACCES, errno.EBADF):
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
     return final
 
 
@@ -102,18 +119,22 @@ def write_table(folder: FilePath, stem: str, table: pa.RecordBatch, sync: bool =
 
 
 def read_table(file: FilePath, verify: bool = True) -> pa.RecordBatch:
-    """The mapped table of a file from `write_table`. Arrow never parses a byte that the checksum has not covered."""
+    """The table of a file from `write_table`. Arrow never parses a byte that the checksum has not covered."""
     with damage_in(file):
         if not file.is_file():  # To open a pipe would wait for ever.
             raise DamageError.of(file, "missing")
         if verify and checksum(file) != file.stem[-8:]:
             raise DamageError.of(file, "damaged: it is cut short or its bytes have changed")
-        with pa.memory_map(str(file)) as mapped:
-            return soundness.only_batch(mapped.read_buffer()) if verify else pa.ipc.open_file(mapped).get_batch(0)
+        with (pa.OSFile if file.stat().st_size < _MAP_FROM_BYTES else pa.memory_map)(str(file)) as opened:
+            data = opened.read_buffer()
+        return soundness.only_batch(data) if verify else pa.ipc.open_file(data).get_batch(0)
 
 
 class Shard:
     """A shard on disk, which is mapped and verified when it is first read. `check` is then given its row ids."""
+
+    _open: ClassVar[weakref.WeakKeyDictionary[Shard, None]] = weakref.WeakKeyDictionary()
+    _open_lock = threading.Lock()
 
     def __init__(self, file: FilePath, verified: bool = False, check: Callable[[Ints], None] | None = None) -> None:
         self.file, self._verified, self._check = file, verified, check
@@ -133,15 +154,22 @@ class Shard:
                 soundness.check_shard(table)
             if self._check is not None:
                 self._check(table[0].to_numpy())
+        self._verified = True
+        with self._open_lock:
+            self._open[self] = None
+            if len(self._open) > _MOST_OPEN:
+                del self._open[earliest := next(iter(self._open))]
+                for name in ("table", "columns"):
+                    vars(earliest).pop(name, None)
         return table
 
     @cached_property
     def columns(self) -> dict[Path, StoredCells]:
         return from_arrow(self.table, str(self.file))
 
-    @property
+    @cached_property
     def row_ids(self) -> Ints:
-        return self.table[0].to_numpy()  # type: ignore[no-any-return]
+        return np.array(self.table[0].to_numpy())  # A view would keep the file mapped.
 
     @property
     def run(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from batchloom.core.errors import BatchError, option, phrase
@@ -21,9 +21,19 @@ class ShardWriter:
 
     Args:
         durable: Sync each shard, and write rows soon even if they fill none.
+        on_first: Called on the writing thread, once the first shard is whole.
     """
 
-    def __init__(self, folder: Path, run: str, numbers: Iterator[int], *, durable: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        run: str,
+        numbers: Iterator[int],
+        *,
+        durable: bool,
+        on_first: Callable[[], None] | None = None,
+    ) -> None:
+        self.on_first = on_first
         self.shards: list[Shard] = []
         self.rows_written = 0
         self._folder, self._run, self._numbers, self._durable = folder, run, numbers, durable
@@ -89,6 +99,8 @@ class ShardWriter:
             number = next(self._numbers)
             self.shards.append(Shard.write(self._folder, number, self._run, group, self._durable))
             self.rows_written += sum(len(batch.row_ids) for batch in group)
+            if len(self.shards) == 1 and (on_first := self.on_first) is not None:
+                on_first()
         return bool(batches)
 
 

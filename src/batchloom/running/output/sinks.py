@@ -21,7 +21,7 @@ from batchloom.results.keeper import Keeper
 from batchloom.results.manifest import Manifest
 from batchloom.results.results import Results
 from batchloom.results.shard import Shard, batches_in, temporary_file
-from batchloom.results.store import Store
+from batchloom.results.store import Store, is_taken_over, take_over
 from batchloom.results.writer import ShardWriter, cannot_write
 from batchloom.running.output.fingerprint import Fingerprint
 from batchloom.running.output.stream_check import StreamCheck
@@ -243,10 +243,16 @@ class OnDisk(Sink):
         if self._store is not None:
             with self._writing():
                 self._store.begin({**self.fingerprint.stored, "batching": batching}, start_over=start_over)
-            begun = [self._store.manifest.run, self._store.next_number]
-        run, first_number = self._lockstep.share(begun)[0]
-        numbers = itertools.count(first_number + ranks.rank, ranks.size)
-        self._writer = ShardWriter(self.folder, run, numbers, durable=True)
+            begun = [vars(self._store.manifest), self._store.waits, self._store.next_number]
+        fields, waits, first_number = self._lockstep.share(begun)[0]
+        self._manifest, numbers = Manifest(**fields), itertools.count(first_number + ranks.rank, ranks.size)
+        on_first = self._take_over if waits else None
+        self._writer = ShardWriter(self.folder, self._manifest.run, numbers, durable=True, on_first=on_first)
+
+    def _take_over(self) -> None:
+        """Whichever rank first has rows on disk replaces the old run."""
+        if not is_taken_over(self.folder, self._manifest.run):
+            take_over(self.folder, self._manifest)
 
     def _require_one_folder(self) -> None:
         """Rank 0 makes a file with a new name. An old copy of the folder on another machine cannot have it."""
@@ -289,6 +295,7 @@ class OnDisk(Sink):
 
     def discard(self, batching: str) -> int:
         if self._writer is not None:
+            self._writer.on_first = None  # Rows that are being dropped replace nothing.
             self._writer.close()
         rows, self._own_rows, self.shards, self.done, self.resumed_rows = self._own_rows, 0, [], None, 0
         self.begin(batching, start_over=True)
@@ -325,10 +332,13 @@ class OnDisk(Sink):
                     self._writer.close()
         finally:
             self._release()
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, KeyboardInterrupt) and not self._holds_old_run():
             rows = count(self.resumed_rows + (self._writer.rows_written if self._writer else 0), "finished row")
             held = rows if self._lockstep.ranks.size == 1 else "the finished rows"
             error.args = (f"{self.folder} holds {held}. Run {phrase('the same call')} again to resume.",)
+
+    def _holds_old_run(self) -> bool:
+        return self._overwrite and (self._writer is None or not is_taken_over(self.folder, self._manifest.run))
 
 
 def _how_made(manifest: Manifest | None) -> dict[str, Any]:
