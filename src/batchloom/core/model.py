@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from batchloom.core.errors import BatchError
+from batchloom.core.turns import own_turn
 
 
 def unwrap(model: Any) -> Any:
@@ -215,6 +216,11 @@ class Borrowed:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        with own_turn(self._modules[0] if self._modules else None), self._changed():
+            yield
+
+    @contextmanager
+    def _changed(self) -> Iterator[None]:
         training = [module for module in self._modules if module.training]
         originals = [tensor.data for tensor, _ in self._copies]
         callers_state = self._get_random_state()
