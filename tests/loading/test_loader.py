@@ -125,7 +125,7 @@ def test_len_is_the_number_of_batches(options):
 
 
 @pytest.mark.parametrize("source", ["list", "dataset", "stream"])
-@pytest.mark.parametrize(("done", "workers"), [(0, 0), (7, 0), (7, 2), (99, 0)])
+@pytest.mark.parametrize(("done", "workers"), [(0, 0), (1, 0), (7, 0), (7, 2), (99, 0)])
 def test_resume_gives_exactly_the_rest(source, done, workers):
     def make():
         return bl.loader(SOURCES[source](), max_tokens=64, shuffle=True, seed=3, window=30, num_workers=workers)

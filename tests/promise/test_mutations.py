@@ -66,8 +66,8 @@ MUTATIONS = {
     ),
     "resume: a loader repeats a batch": (
         "loading/loader.py",
-        "self._batches_done += 1",
-        "self._batches_done += self._batches_done != 1",
+        '"batches_done": self._place.batches,',
+        '"batches_done": max(self._place.batches - 1, 0),',
         "loading/test_loader.py::test_resume_gives_exactly_the_rest",
     ),
     "resume: rows past the last finished one count as finished": (
@@ -107,7 +107,7 @@ MUTATIONS = {
         "distributed/test_evaluate.py::test_any_number_of_ranks_equals_the_one_row_reference",
     ),
     "ranks: batches left over from a window are dropped": (
-        "loading/loader.py",
+        "loading/passes.py",
         "[*left_over, *window]",
         "window",
         "distributed/test_training.py::test_equal_steps_each_row_once_and_fillers_only_where_splitting_cannot_do",

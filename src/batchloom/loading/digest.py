@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,12 @@ from batchloom.batching.reading import Rows, as_objects, check_rows, raw_columns
 from batchloom.core import codec
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import name_of
+from batchloom.loading.sources import IndexedRows
 
 # Digests are part of the stored format: with another block size, old folders could not resume.
 BLOCK_ROWS = 256
+# A sample of rows that are at hand, and of those that a dataset has to make.
+_STORED_ROWS, _STORED_BYTES, _MADE_ROWS, _FEW_ROWS = 16384, 64 * 2**20, 32, 8
 
 
 def short_hex(digest: Any) -> str:
@@ -26,25 +31,80 @@ def short_hex(digest: Any) -> str:
 def digest_rows(rows: Rows) -> str:
     """Of the values alone, so that a list and an Arrow table of the same rows agree."""
     digest = hashlib.sha256()
-    try:
-        columns = {name_of(path): values for path, values in raw_columns(check_rows(rows), {})}
-    except BatchError:  # Rows for another collator need not be mappings.
-        columns = {"": list(rows)}
-    for name in sorted(columns):
-        try:
-            column = read_column(columns[name], exact=True)
-        except BatchError:
-            column = None
+    for name, values in sorted(_columns(rows).items()):
         digest.update(name.encode(errors="backslashreplace"))
-        if column is None:
-            digest.update(codec.dumps(as_objects(columns[name]), _stand_in).encode())
-        else:
-            layout = column.ragged.layout
-            for part in (*(layout.levels or [layout.shapes]), *([] if column.present is None else [column.present])):
-                digest.update(np.ascontiguousarray(part).tobytes())
-            digest.update(str(column.ragged.values.dtype).encode())
-            digest.update(codec.raw_bytes(column.ragged.values))
+        for part in _as_bytes(values):
+            digest.update(part)
     return short_hex(digest)
+
+
+def digest_fields(rows: Rows) -> dict[str, str]:
+    """A digest for each field."""
+    return _digest_blocks([rows])[0]
+
+
+def digest_sample(source: IndexedRows) -> dict[str, str]:
+    """`digest_fields` of rows at even steps: all of them, if they are at hand and not very many."""
+    if not len(source):
+        return {}
+    number, step = _MADE_ROWS, _FEW_ROWS
+    if source.is_stored:
+        row_bytes = _digest_blocks([source.sample(_FEW_ROWS)])[1] // _FEW_ROWS + 1
+        number, step = min(max(_STORED_BYTES // row_bytes, _FEW_ROWS), _STORED_ROWS), BLOCK_ROWS
+    ids = source.spread(number)
+    with same_draws():
+        return _digest_blocks(source.take(ids[start : start + step]) for start in range(0, len(ids), step))[0]
+
+
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Inside, the global generators draw alike in every process. Afterwards they go on as if it had not been."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _digest_blocks(blocks: Iterable[Rows]) -> tuple[dict[str, str], int]:
+    """Also gives how many bytes that covered."""
+    digests, size = dict[str, Any](), 0
+    for rows in blocks:
+        for name, values in _columns(rows).items():
+            digest = digests.setdefault(name, hashlib.sha256())
+            with suppress(Exception):  # Another collator may take values that have no bytes, such as sparse tensors.
+                for part in _as_bytes(values):
+                    digest.update(part)
+                    size += len(part)
+    return {name: short_hex(digests[name]) for name in sorted(digests)}, size
+
+
+def _columns(rows: Rows) -> dict[str, Any]:
+    try:
+        return {name_of(path): values for path, values in raw_columns(check_rows(rows), {})}
+    except BatchError:  # Rows for another collator need not be mappings.
+        return {"": list(rows)}
+
+
+def _as_bytes(values: Any) -> list[Any]:
+    try:
+        column = read_column(values, exact=True)
+    except BatchError:
+        column = None
+    if column is None:
+        return [codec.dumps(as_objects(values), _stand_in).encode()]
+    layout, numbers = column.ragged.layout, column.ragged.values
+    shapes = (*(layout.levels or [layout.shapes]), *([] if column.present is None else [column.present]))
+    return [
+        *(np.ascontiguousarray(part).tobytes() for part in shapes),
+        str(numbers.dtype).encode(),
+        codec.raw_bytes(numbers),
+    ]
 
 
 def digest_tensors(digest: Any, tensors: Iterable[Any]) -> None:

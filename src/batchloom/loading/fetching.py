@@ -79,6 +79,8 @@ class CollateWithIds:
         except BatchError as error:
             error.locate(row_ids)
             raise
+        except StopIteration as error:  # It would end the pass as if the data had ended.
+            raise RuntimeError("the collator raised StopIteration") from error
         finally:
             caller_reports_truncation.reset(token)
         if isinstance(batch, Batch) and batch.num_rows == len(row_ids):

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import heapq
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from batchloom.batching.collator import Collator
 from batchloom.core.errors import BatchError, require_positive
-from batchloom.distributed.ranks import Ranks
+from batchloom.distributed.agreement import differences
+from batchloom.loading.digest import digest_sample
 from batchloom.loading.fetching import CollateWithIds, RowFetcher, informed
 from batchloom.loading.pass_checks import PassChecks
+from batchloom.loading.passes import Pass, Place
 from batchloom.loading.plan import Budget, Job, Plan
+from batchloom.loading.sharding import Sharding
 from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
-from batchloom.loading.sources import Stream, open_source
+from batchloom.loading.sources import IndexedRows, open_source
+from batchloom.loading.stream_marks import NO_MARKS, other_data
 
 STATE_VERSION = 1
 
@@ -49,7 +53,8 @@ def loader(
         batch_size: The most rows in a batch. Give this, `max_tokens`, or both.
         shuffle: Draw the order from `seed` and the epoch. A stream is shuffled within each window.
         seed: The seed of the order.
-        shard: Give this rank its share of the batches. All ranks must have the same data, and take as many steps.
+        shard: Give this rank its share of the batches. All ranks take as many steps. They must have the same data
+            and options, which they compare.
         group: The process group to share among; by default all ranks.
         sort: Put rows of like length together. By default with `max_tokens`, and not with `batch_size` alone.
         window: Sort only this many rows at a time. By default all of them, or 1,024 of a stream.
@@ -75,84 +80,142 @@ def loader(
         seed=seed,
         window=window,
     )
-    return Loader(plan, collator, _rank_and_size(group) if shard else (0, 1), **options)
+    return Loader(plan, collator, Sharding(plan, shard, group), **options)
 
 
 class _BatchSampler:
-    """This rank's jobs in one epoch, without the first `skip`."""
+    """This rank's jobs in one epoch: those of the pass that is `starting`, and for anyone else all of them."""
 
-    def __init__(self, plan: Plan, rank: int, ranks: int) -> None:
-        self.plan, self.rank, self.ranks, self.epoch, self.skip = plan, rank, ranks, 0, 0
+    def __init__(self, plan: Plan, sharding: Sharding) -> None:
+        self.plan, self.sharding, self.epoch = plan, sharding, 0
+        self.starting: Pass | None = None
         self._counts: dict[int, int] = {}
 
-    def _all(self) -> Iterator[Job]:
-        if self.ranks == 1:
-            return self.plan.jobs(self.epoch)
-        return _jobs_of_rank(map(list, self.plan.jobs_by_window(self.epoch)), self.rank, self.ranks)
-
     def __iter__(self) -> Iterator[Job]:
-        return islice(self._all(), self.skip, None)
+        return (self.starting or Pass(self.plan, self.epoch, self.sharding.share, Place())).jobs
 
     def __len__(self) -> int:
-        unshared = self.plan.count(self.epoch)
-        if self.ranks > 1 and self.epoch not in self._counts:
-            self._counts = {self.epoch: sum(1 for _ in self._all())}
-        return unshared if self.ranks == 1 else self._counts[self.epoch]
+        unshared, share = self.plan.count(self.epoch), self.sharding.share
+        if share.ranks > 1 and self.epoch not in self._counts:
+            self._counts = {self.epoch: sum(1 for _ in Pass(self.plan, self.epoch, share, Place()).jobs)}
+        return unshared if share.ranks == 1 else self._counts[self.epoch]
 
     def describe(self) -> dict[str, Any]:
-        return {**self.plan.describe(), "ranks": self.ranks}
+        share = self.sharding.share
+        return {**self.plan.describe(), "ranks": share.ranks, **({"parts": True} if share.is_part else {})}
 
 
 class Loader(DataLoader[Any]):
     """What `loader` returns."""
 
-    def __init__(self, plan: Plan, collator: Callable[[Any], Any], place: tuple[int, int], **options: Any) -> None:
-        self.collator = collator
-        self._jobs, self._fetcher = _BatchSampler(plan, *place), RowFetcher(plan.source)
-        self._batches_done = 0
-        self._resume_from = 0
+    def __init__(self, plan: Plan, collator: Callable[[Any], Any], sharding: Sharding, **options: Any) -> None:
+        self.collator, self._sharding, self._options = collator, sharding, options
+        self._jobs, self._fetcher = _BatchSampler(plan, sharding), RowFetcher(plan.source)
+        self._place = self._resume_from = Place()
+        self._end: Place | None = None  # Where the last pass that was read to its end stopped.
+        self._live: list[Pass] = []
+        self._digests: dict[int, dict[str, str]] = {}
         # With a generator of its own, starting an epoch draws nothing from the global one, so a resumed run stays in
         # step with an unbroken one.
-        options.setdefault("generator", torch.Generator().manual_seed((plan.seed + place[0] * 2**32) % 2**63))
+        self._own_generator = options.get("generator") is None
+        if self._own_generator:
+            options["generator"] = torch.Generator()
         super().__init__(self._fetcher, batch_sampler=self._jobs, collate_fn=CollateWithIds(collator), **options)
+        self._seed_workers()
+
+    def _seed_workers(self) -> None:
+        """By the place too, or a run that restarts would draw again what its first epoch drew."""
+        if self._own_generator:
+            place = [self._jobs.plan.seed % 2**64, self._sharding.share.rank, self._jobs.epoch, self._place.batches]
+            self._options["generator"].manual_seed(int(np.random.SeedSequence(place).generate_state(1)[0]))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._jobs.skip = self._batches_done = self._resume_from
-        self._resume_from = 0
         self._fetcher.prepare(self.collator)
-        if self.num_workers or self.pin_memory:
-            return self._count(super().__iter__())
+        self._sharding.compare()
+        epoch, counts = self._jobs.epoch, None
+        # A pass inside another is this rank's own affair. An iterator that was only looked into gives way.
+        if all(other.handed_over <= 1 or other.epoch != epoch for other in self._live):
+            counts = self._sharding.step_counts(epoch)
+        own = Pass(self._jobs.plan, epoch, self._sharding.share, self._resume_from, counts)
         # The parent's iterator would do just this, but its profiling hooks take as long as a batch from Arrow does.
-        return self._count(map(self.collate_fn, map(self._fetcher.__getitems__, self._jobs)))  # type: ignore[arg-type]
+        batches = self._in_workers(own) if self.num_workers or self.pin_memory else self._collated(own.jobs)
+        unfinished = Place() if self._place is self._end else self._place
+        if not self._live:
+            self._place = own.start
+        return self._count(own, chain(batches, self._collated(own.fillers())), unfinished)
 
-    def _count(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Batches count as done when they are handed over, however far ahead the workers are."""
-        checks = PassChecks(self.collator)
+    def _collated(self, jobs: Iterator[Job]) -> Iterator[Any]:
+        return (self.collate_fn(self._fetcher.__getitems__(job)) for job in jobs)  # type: ignore[arg-type]
+
+    def _in_workers(self, own: Pass) -> Iterator[Any]:
+        self._jobs.starting = own
+        try:
+            if self.persistent_workers and self._live:  # They are busy, and starting them over would end that pass.
+                options = {**self._options, "persistent_workers": False}
+                return iter(DataLoader(self._fetcher, batch_sampler=self._jobs, collate_fn=self.collate_fn, **options))
+            return super().__iter__()
+        finally:
+            self._jobs.starting = None
+
+    def _count(self, own: Pass, batches: Iterator[Any], before: Place) -> Iterator[Any]:
+        """Batches count as done when they are handed over, however far ahead the workers are.
+
+        A look at the first batch, as by `next(iter(loader))`, moves neither the place to resume from nor that of an
+        unfinished pass, which was `before`. Nor does any pass that is dropped while another is under way.
+        """
+        checks, is_nested = PassChecks(self.collator), bool(self._live)
+        self._live.append(own)
         try:
             for batch in batches:
                 checks.see(batch)
-                self._batches_done += 1
+                own.advance()
+                if not (is_nested and own.handed_over == 1 and before.batches > own.place.batches):
+                    self._move_to(own, has_resumed=own.handed_over > 1)
                 yield batch
+            self._move_to(own, has_resumed=True)
+            self._end = own.place
         finally:
+            self._live.remove(own)
+            is_a_look = own.handed_over <= 1 and own.place is not self._end
+            is_aside = is_a_look or any(other.place is before for other in self._live)
+            if is_aside and self._place is own.place and before.batches > own.place.batches:
+                self._place = before
+            self._sharding.leave(own, is_last=not self._live)
             checks.report()
+
+    def _move_to(self, own: Pass, has_resumed: bool) -> None:
+        if own.epoch == self._jobs.epoch:
+            self._place = own.place
+            if has_resumed and own.start is self._resume_from:
+                self._resume_from = Place()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch's order, and pass the epoch on to the collator and to a stream that takes it."""
         if epoch != self._jobs.epoch:
-            self._batches_done = self._resume_from = 0
-        self._jobs.epoch = int(epoch)
-        source = self._jobs.plan.source
-        for part in (self.collator, source.data if isinstance(source, Stream) else None):
+            self._jobs.epoch, self._place, self._resume_from = int(epoch), Place(), Place()
+            self._seed_workers()
+        for part in (self.collator, self._jobs.plan.source):
             if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)  # type: ignore[union-attr]
+                part.set_epoch(epoch)
+
+    def _digest_data(self) -> dict[str, str]:
+        """Only of rows that are at hand. Those that a dataset makes may rightly differ after a restart."""
+        source = self._jobs.plan.source
+        if not isinstance(source, IndexedRows) or not source.is_stored:
+            return {}
+        if self._jobs.epoch not in self._digests:
+            self._digests = {self._jobs.epoch: digest_sample(source)}
+        return self._digests[self._jobs.epoch]
 
     def state_dict(self) -> dict[str, Any]:
         """Where this loader is, as plain JSON values."""
         return {
             "version": STATE_VERSION,
             "epoch": self._jobs.epoch,
-            "batches_done": self._batches_done,
+            "batches_done": self._place.batches,
             "plan": self._jobs.describe(),
+            "data": dict(self._digest_data()),
+            "stream": copy.deepcopy(self._place.marks),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -162,66 +225,20 @@ class Loader(DataLoader[Any]):
                 f"this is not a loader state of version {STATE_VERSION}: its version is {state.get('version')!r}. "
                 "If a newer batchloom wrote it, upgrade."
             )
-        here = self._jobs.describe()
-        differences = [
+        self._sharding.compare()
+        here, done = self._jobs.describe(), state["batches_done"]
+        changes = [
             f"{name} was {saved!r} and is {here.get(name)!r}"
-            for name, saved in state["plan"].items()
+            for name, saved in {"parts": None, **state["plan"]}.items()
             if saved != here.get(name)
         ]
-        if differences:
+        if changes:
             raise BatchError(
                 f"the state is of a loader with other batches, so rows would be lost or repeated: "
-                f"{'; '.join(differences)}. Use the same data and options."
+                f"{'; '.join(changes)}. Use the same data and options."
             )
+        if done and (names := list(differences([state.get("data", {}), self._digest_data()]))):
+            raise other_data(f"the rows differ in {names}")
         self.set_epoch(state["epoch"])
-        self._batches_done = self._resume_from = state["batches_done"]
-
-
-def _rank_and_size(group: Any) -> tuple[int, int]:
-    """This rank and the number of ranks. Before the process group exists, the launcher's variables have them."""
-    ranks = Ranks(group)
-    if ranks.size == 1 and group is None and "RANK" in os.environ:
-        return int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
-    return ranks.rank, ranks.size
-
-
-def _jobs_of_rank(windows: Iterable[list[Job]], rank: int, size: int) -> Iterator[Job]:
-    """One rank's share of an epoch, in which every rank takes the same number of steps.
-
-    Every rank plans the same batches and takes each `size`-th, so they need not talk.
-    """
-    left_over: list[Job] = []
-    for window in windows:
-        jobs = _split_to_multiple([*left_over, *window], size)
-        whole = len(jobs) - len(jobs) % size
-        yield from jobs[rank:whole:size]
-        left_over = jobs[whole:]
-    if left_over:
-        jobs = _split(left_over, size - len(left_over))
-        if rank >= len(jobs):
-            filler = jobs[-1].only([0])
-            filler.is_filler = True
-        yield jobs[rank] if rank < len(jobs) else filler
-
-
-def _split_to_multiple(jobs: list[Job], size: int) -> list[Job]:
-    missing = -len(jobs) % size
-    return _split(jobs, missing) if sum(map(len, jobs)) - len(jobs) >= missing else jobs
-
-
-def _split(jobs: list[Job], more: int) -> list[Job]:
-    """Up to `more` further batches, made by cutting those with the most rows into equal parts."""
-    parts = [1] * len(jobs)
-    largest = [(-float(len(job)), -place) for place, job in enumerate(jobs)] if more else []
-    heapq.heapify(largest)
-    for _ in range(more):
-        place = -largest[0][1]
-        if parts[place] == len(jobs[place]):
-            break
-        parts[place] += 1
-        heapq.heapreplace(largest, (-len(jobs[place]) / parts[place], -place))
-    return [
-        job if n == 1 else job.only(range(part, len(job), n))
-        for job, n in zip(jobs, parts, strict=True)
-        for part in range(n)
-    ]
+        self._place = self._resume_from = Place(done, state.get("stream", NO_MARKS) if done else NO_MARKS)
+        self._seed_workers()

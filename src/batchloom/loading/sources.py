@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 import sys
+import weakref
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from torch.utils.data import DataLoader, IterableDataset
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from batchloom.batching.reading import ARROW_TABLES, Rows
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, count
 from batchloom.core.layout import offsets_of
 from batchloom.core.tree import Children, Path, walk
 
@@ -21,30 +29,96 @@ from batchloom.core.tree import Children, Path, walk
 # they are, which is usually a memory-mapped file.
 _COMBINE_BELOW_BYTES = 256 * 2**20
 _COPY_BLOCK_ROWS, _FEW_CHUNKS = 4096, 16
+_UNCHANGING = frozenset({int, float, bool, str, bytes, type(None)})
+# By their ids, the streams that have given rows to any loader or run.
+_gave_rows: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class IndexedRows:
-    """A list, or any map-style dataset."""
+    """A list, or any map-style dataset. Its rows are `is_stored` if reading them runs none of the user's code."""
 
     def __init__(self, data: Any) -> None:
         self.data = data
+        self.is_stored = type(data) in (list, tuple, *ARROW_TABLES)
         # How many rows to read at a time. A dataset that decodes its rows must never have many of them in memory.
-        self.block_rows = 65536 if type(data) in (list, tuple, *ARROW_TABLES) else 256
+        self.block_rows = 65536 if self.is_stored else 256
 
     def __len__(self) -> int:
         return len(self.data)
 
     def take(self, ids: list[int]) -> Rows:
-        if getattr(self.data, "__getitems__", None) is not None:
-            return self.data.__getitems__(ids)
-        return [self.data[index] for index in ids]
+        if self.is_stored:
+            return [self.data[index] for index in ids]
+        if not _reads_batches(self.data):
+            return [self._row(index) for index in ids]
+        try:
+            rows = self.data.__getitems__(ids)
+        except StopIteration as error:
+            raise _ended_early(self, ids[0] if len(ids) == 1 else None) from error
+        # Another collator may be given one stacked batch in place of rows.
+        if isinstance(rows, list) and len(rows) != len(ids):
+            raise BatchError(
+                f"the dataset gave {count(len(rows), 'row')} for {len(ids):,} indices, from {ids[0]} on. "
+                "It must give one for each: filter rows out beforehand, and not in a transform."
+            )
+        return rows
+
+    def _row(self, index: int) -> Any:
+        try:
+            return _snapshot(self.data[index])
+        except StopIteration as error:  # It would end the pass as if the data had ended.
+            raise _ended_early(self, index) from error
 
     def span(self, start: int, stop: int) -> Rows:
         return self.data[start:stop] if type(self.data) is list else self.take(list(range(start, stop)))
 
+    def spread(self, most: int) -> list[int]:
+        """Indices at even steps from the first to the last."""
+        return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(int).tolist()  # type: ignore[no-any-return]
+
     def sample(self, most: int) -> Rows:
         """Rows at even steps from the first to the last, of which there must be one."""
-        return self.take(np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(int).tolist())
+        return self.take(self.spread(most))
+
+
+def _reads_batches(data: Any) -> bool:
+    """A `Subset` offers to, but gathers the rows one by one if its dataset does not."""
+    return _reads_batches(data.dataset) if type(data) is Subset else getattr(data, "__getitems__", None) is not None
+
+
+def _ended_early(source: IndexedRows, row: int | None) -> BatchError:
+    return BatchError(
+        f"the dataset raised StopIteration, but its length is {len(source):,}. Make it give every row, or mend its "
+        "__len__.",
+        row=row,
+    )
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy that stays as it is when the source fills the same dict, list or array with its next row."""
+    if type(value) in _UNCHANGING:
+        return value
+    if type(value) is dict:
+        return {name: _snapshot(child) for name, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(value if value and type(value[0]) in (int, float, str) else map(_snapshot, value))
+    if isinstance(value, (np.ndarray, bytearray)):
+        return value.copy()
+    if type(value) is torch.Tensor:
+        return value.clone()
+    if isinstance(value, ARROW_TABLES):  # Arrow wraps a NumPy array without copying it.
+        return value.take(np.arange(len(value)))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_snapshot, value))
+    if isinstance(value, (dict, UserDict)):
+        copied = copy.copy(value)
+        copied.update({name: _snapshot(child) for name, child in value.items()})
+        return copied
+    if (isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value))) and hasattr(value, "__dict__"):
+        copied = copy.copy(value)
+        vars(copied).update(_snapshot(vars(value)))
+        return copied
+    return value
 
 
 class ArrowRows(IndexedRows):
@@ -81,7 +155,7 @@ class DatasetRows(IndexedRows):
 
     def __init__(self, data: Any) -> None:
         super().__init__(data)
-        self.block_rows = _COPY_BLOCK_ROWS
+        self.is_stored, self.block_rows = True, _COPY_BLOCK_ROWS
 
     def take(self, ids: list[int]) -> Rows:
         return self.data[ids].combine_chunks()
@@ -99,12 +173,66 @@ class Stream:
 
     def open(self) -> StreamReader:
         if self._started and isinstance(self.data, (Iterator, pa.RecordBatchReader)):
-            raise BatchError(
-                "the data is an iterator that has been read already, so its rows are gone. "
-                "To read it again, pass an object whose __iter__ starts from the first row."
-            )
+            raise _spent("the data is an iterator that has been read already")
         self._started = True
-        return StreamReader(iter(self.data))
+        return StreamReader(self._items())
+
+    def _items(self) -> Iterator[Any]:
+        return iter(self.data)
+
+
+class UsersStream(Stream):
+    """A stream as the user gave it, which may refill its rows in place, end early or be spent."""
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        super().__init__(data)
+        self._has_given_rows = False
+        self._begun: tuple[StreamReader, Any] | None = None
+
+    def peek(self, size: int) -> IndexedRows:
+        """The first rows. The next reader goes on with this one, since the data may not be able to start again."""
+        reader = self.open()
+        reader.put_back(head := reader.read(size))
+        self._begun = reader, _epoch_of(self.data)
+        return head
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.data, "set_epoch"):
+            self.data.set_epoch(epoch)
+            self._begun = None if epoch else self._begun
+
+    def open(self) -> StreamReader:
+        begun, self._begun = self._begun, None
+        return begun[0] if begun is not None and begun[1] == _epoch_of(self.data) else super().open()
+
+    def _items(self) -> Iterator[Any]:
+        expected, items, rows = None, 0, 0
+        with suppress(TypeError, NotImplementedError):
+            expected = len(self.data)  # type: ignore[arg-type]
+        for items, item in enumerate(self.data, 1):
+            if items == 1:
+                self._has_given_rows = True
+                with suppress(TypeError):
+                    _gave_rows[id(self.data)] = self.data
+            rows += len(item) if isinstance(item, ARROW_TABLES) else 1
+            yield _snapshot(item)
+        if not items and (self._has_given_rows or id(self.data) in _gave_rows):
+            raise _spent("the data gave rows before and gives none now, as an iterator that has been read already does")
+        if expected not in (None, items, rows):
+            raise BatchError(
+                f"the data says that it has {count(expected or 0, 'row')}, but it gave {rows:,}. "
+                "Make it give every row, or mend or remove its __len__."
+            )
+
+
+def _epoch_of(data: Any) -> Any:
+    return getattr(data, "epoch", None)
+
+
+def _spent(problem: str) -> BatchError:
+    return BatchError(
+        f"{problem}, so its rows are gone. To read it again, pass an object whose __iter__ starts from the first row."
+    )
 
 
 class StreamReader:
@@ -122,8 +250,7 @@ class StreamReader:
                 tables.append(pa.table(item))
                 held += len(item)
             else:
-                # A generator may yield one dict again and again, changing it in between.
-                rows.append(item.copy() if type(item) is dict else item)
+                rows.append(item)
                 held += 1
         if rows and tables:
             raise BatchError("the stream yields both rows and Arrow tables. Yield one kind only.")
@@ -132,6 +259,9 @@ class StreamReader:
         table = pa.concat_tables(tables, promote_options="permissive")
         self._rest = [table.slice(size)] if held > size else []
         return ArrowRows(table.slice(0, size))
+
+    def put_back(self, held: IndexedRows) -> None:
+        self._items, self._rest = chain(as_items(held.data), self._rest, self._items), []
 
 
 def as_items(rows: Rows) -> Iterable[Any]:
@@ -156,7 +286,7 @@ def open_source(data: Any) -> Source:
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream:
         return IndexedRows(data)
     if isinstance(data, Iterable):
-        return Stream(data)
+        return UsersStream(data)
     raise BatchError(f"data must be a list, a dataset, an Arrow table or an iterable, but got a {type(data).__name__}.")
 
 

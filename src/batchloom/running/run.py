@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from tqdm.auto import tqdm
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError
 from batchloom.core.model import Borrowed, ModelInfo
+from batchloom.core.turns import own_turn
+from batchloom.distributed.agreement import SameModel, require_same
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.models import ShardedWeights, fsdp_modules, without_ddp
 from batchloom.loading.fetching import informed
@@ -30,7 +33,7 @@ from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.inputs.sharing import find_sharing
 from batchloom.running.loop import Loop
 from batchloom.running.options import Options
-from batchloom.running.output.fingerprint import RunFingerprint
+from batchloom.running.output.fingerprint import RunFingerprint, settings_of
 from batchloom.running.output.resume import resume
 from batchloom.running.output.sinks import OnDisk, Sink
 from batchloom.running.scoring.metrics import Metrics
@@ -62,6 +65,12 @@ class Run:
         window_rows: Callable[[], int] | None = None,
     ) -> None:
         self._options, self._lockstep, self._started = options, lockstep, time.perf_counter()
+        self._model = model
+        with own_turn(model):
+            self._set_up(model, data, collator, window_rows)
+
+    def _set_up(self, model: Any, data: Any, collator: Any, window_rows: Callable[[], int] | None) -> None:
+        options, lockstep = self._options, self._lockstep
         check_lengths(options.lengths, source := open_source(data))
         source, sharded = find_sharing(source, options.sharded, lockstep)
         shards = fsdp_modules(model)
@@ -72,14 +81,24 @@ class Run:
         lockstep.settle()
         info = ModelInfo.of(without_ddp(model, together=lockstep.ranks.size > 1, group=lockstep.ranks.group))
         self._running = ShardedWeights(shards, lockstep).gathered_on_demand
-        self.borrowed = Borrowed(info.model, options.device, options.dtype)
+        self._same_model = SameModel(info.model, lockstep)
+        with self._same_model.active():
+            self.borrowed = Borrowed(info.model, options.device, options.dtype)
         with self._running():  # The check of packing runs the model.
             collator = CollatorInfo.of(informed(for_evaluation(collator, info), source))
         device, preparer = self.borrowed.device, Preparer(collator, options.names)
         self._executor = executor = executor_for(
             info, collator, options, transfer_for(device, self.borrowed.input_dtype)
         )
+        if lockstep.ranks.size > 1:
+            require_same(lockstep, settings_of(executor), "The results would be a mix.")
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Inside, the model is this run's: in eval mode, as the options ask, and the same on every rank."""
+        with own_turn(self._model), self._same_model.active(), self.borrowed.active():
+            yield
 
     def folder(self, folder: Path, overwrite: bool, metrics: Metrics) -> OnDisk:
         parts = self._executor, self._schedule, self._lockstep
@@ -87,12 +106,13 @@ class Run:
 
     def complete(self, sink: Sink, progress: Callable[[int], None] | None = None) -> Results:
         """Run every row into the sink. `progress` hears how many this rank has finished."""
-        with sink, self.borrowed.active():
+        require_same(self._lockstep, {"whether out= is given": isinstance(sink, OnDisk)}, "Rows would be lost.")
+        with own_turn(self._model), sink, self.active():
             deque(self.steps(sink, progress), maxlen=0)
         return self._results
 
     def steps(self, sink: Sink, progress: Callable[[int], None] | None = None) -> Generator[bool, None, None]:
-        """The pauses of `Loop.run`. Advance it only inside `borrowed.active()`."""
+        """The pauses of `Loop.run`. Advance it only inside `active()`."""
         schedule, lockstep, shows = self._schedule, self._lockstep, self._options.progress
         loop = Loop(self._executor, sink, lockstep)
         if not sink.passes_rows_on and (loop.ladder.may_fail or sink.done is not None):
@@ -108,4 +128,6 @@ class Run:
                 loop.progress.append(lambda rows: bar.update(max(lockstep.all_rows, rows) + sink.resumed_rows - bar.n))
             loop.progress += [] if progress is None else [progress]
             yield from loop.run(schedule, self._running)
+        if total not in (None, done := max(lockstep.all_rows, lockstep.rows) + sink.resumed_rows):
+            raise BatchError(f"the data had {total:,} rows, but {done:,} were run. It must not change during the run.")
         self._results = loop.finish(self._started)

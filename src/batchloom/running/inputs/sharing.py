@@ -15,13 +15,14 @@ import numpy as np
 
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.layout import Ints
+from batchloom.distributed.agreement import require_same
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.digest import BLOCK_ROWS, digest_rows
 from batchloom.loading.plan import STREAM_WINDOW_ROWS, Plan, Window
+from batchloom.loading.same_data import require_same_rows
 from batchloom.loading.sources import IndexedRows, Source, Stream, as_items
 
 _WINDOW_ROWS_A_RANK = 4096
-_COMPARED_ROWS = 8
 # Every rank holds the whole window of a stream that they all read.
 _MOST_STREAM_WINDOW_ROWS = 65536
 _SAY_WHICH = "If each rank has a part of the data, pass sharded=True; if they should have the same, seed what varies."
@@ -31,15 +32,11 @@ def find_sharing(source: Source, sharded: bool | None, lockstep: Lockstep) -> tu
     """The source to read, and whether each rank has a part of the data, judged by a few rows if not said."""
     if lockstep.ranks.size == 1:
         return source, False
+    require_same(lockstep, {"sharded=": bool(sharded)}, "Rows would be lost or repeated.")
+    if sharded:
+        return Stream(_blocks(source)) if isinstance(source, IndexedRows) else source, True
+    require_same_rows(source, lockstep, _SAY_WHICH)
     if isinstance(source, IndexedRows):
-        if sharded:
-            lockstep.share(None)
-            return Stream(_blocks(source)), True
-        sample = digest_rows(source.sample(_COMPARED_ROWS)) if len(source) and sharded is None else ""
-        if len(set(seen := lockstep.share((len(source), sample)))) > 1:
-            raise BatchError(
-                f"the ranks have different data, of {[mine and mine[0] for mine in seen]} rows. {_SAY_WHICH}"
-            )
         return source, False
     reader = source.open()
     head = reader.read(BLOCK_ROWS)
@@ -48,7 +45,7 @@ def find_sharing(source: Source, sharded: bool | None, lockstep: Lockstep) -> tu
         warn("the ranks' streams differ, so each is taken as that rank's part of the data. Say so with sharded=True.")
     rest = itertools.takewhile(len, (reader.read(BLOCK_ROWS) for _ in itertools.count()))
     blocks = (item for block in itertools.chain([head], rest) for item in _blocks(block))
-    return Stream(blocks), differs if sharded is None else sharded
+    return Stream(blocks), differs and sharded is None
 
 
 def _blocks(source: IndexedRows) -> Iterator[object]:

@@ -62,7 +62,7 @@ class RunFingerprint(Fingerprint):
         self.stored = {
             "data": data,
             "weights": _digest_weights(model.model),
-            "settings": _as_json(_settings(executor)),
+            "settings": settings_of(executor),
             "where known": _as_json(_optional_settings(executor)),
             "checked": executor.options.check,
             "machine": _machine(executor.transfer.device),
@@ -99,7 +99,8 @@ def _changes(theirs: Any, ours: Any, absent_differs: bool, name: str = "") -> It
         yield name, theirs, ours
 
 
-def _settings(executor: ForwardExecutor) -> dict[str, Any]:
+def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
+    """The options that decide a row's results, as JSON values."""
     options, collator, step = executor.options, executor.collator, executor.options.step
     settings = {
         "keep": sorted(options.keep or ()),
@@ -124,7 +125,7 @@ def _settings(executor: ForwardExecutor) -> dict[str, Any]:
             "max_length": own.max_length,
             "overflow": own.overflow,
         }
-    return settings
+    return dict(_as_json(settings))
 
 
 def _optional_settings(executor: ForwardExecutor) -> dict[str, Any]:
