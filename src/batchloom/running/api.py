@@ -177,6 +177,6 @@ def _rows(run: Run, sink: InOrder, lockstep: Lockstep) -> Iterator[dict[str, Any
     with closing(run.steps(sink)) as steps:
         has_rows = True
         while has_rows:
-            with lockstep.guard(), run.borrowed.active():
+            with lockstep.guard(), run.active():
                 has_rows = any(steps)
             yield from sink.ready()
