@@ -55,8 +55,8 @@ class IndexedRows:
             rows = self.data.__getitems__(ids)
         except StopIteration as error:
             raise _ended_early(self, ids[0] if len(ids) == 1 else None) from error
-        # Another collator may be given one stacked batch in place of rows.
-        if isinstance(rows, list) and len(rows) != len(ids):
+        # Another collator may be given stacked columns in place of rows.
+        if isinstance(rows, list) and len(rows) != len(ids) and not (rows and hasattr(rows[0], "shape")):
             raise BatchError(
                 f"the dataset gave {count(len(rows), 'row')} for {len(ids):,} indices, from {ids[0]} on. "
                 "It must give one for each: filter rows out beforehand, and not in a transform."
