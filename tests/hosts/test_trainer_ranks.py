@@ -6,7 +6,7 @@ import transformers as tf
 
 import batchloom as bl
 from batchloom.hf import Seq2SeqTrainer, Trainer, TrainerMixin
-from tests.distributed.ranks import on_ranks
+from tests.distributed.ranks import on_ranks, refusal
 from tests.hosts import test_trainer_generation as generation
 from tests.hosts.test_trainer_training import CASES, ROWS, TOKENIZER, classifier, trained
 from tests.hosts.trainers import ONE_STEP, after_one_step, arguments, loss_alone, weights, without_dropout
@@ -81,6 +81,22 @@ def _stock_and_ours():
 def test_the_same_batches_give_the_stock_weights():
     for stock, ours in on_two(_stock_and_ours):
         assert torch.equal(stock, ours)
+
+
+def _with_unlike_ranks(kind, max_tokens):
+    rank, model = torch.distributed.get_rank(), classifier()
+    rows = ROWS[::-1] if rank and kind == "order" else ROWS
+    options = arguments(seed=42 + rank * (kind == "seed"), max_steps=1)
+    trainer = Trainer(model, options, bl.Collator(), train_dataset=rows, eval_dataset=rows, max_tokens=max_tokens)
+    model.classifier.bias.data += rank
+    calls = {"seed": [trainer.train], "order": [trainer.train, trainer.evaluate], "weights": [trainer.evaluate]}
+    return [str(refusal(call)) for call in calls[kind]]
+
+
+@pytest.mark.parametrize("max_tokens", [None, 40])
+@pytest.mark.parametrize("kind", ["seed", "order", "weights"])
+def test_ranks_that_would_lose_rows_or_mix_results_are_refused(kind, max_tokens):
+    assert all(kind in message for messages in on_two(_with_unlike_ranks, kind, max_tokens) for message in messages)
 
 
 def _resume(folder):

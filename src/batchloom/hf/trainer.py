@@ -18,6 +18,7 @@ from batchloom.hf.columns import Filtered, TrainerData, is_stream
 from batchloom.hf.epochs import Epochs, training_loader
 from batchloom.hf.evaluation import Evaluation, NotByRowsError
 from batchloom.hf.preparation import prepared_for_evaluation
+from batchloom.hf.stock_loader import require_same_batches
 from batchloom.hf.subclasses import needs_equal_steps, overrides
 from batchloom.hf.weighting import LabelCounter, shares_of, weighted_step
 from batchloom.results.results import Results
@@ -96,6 +97,8 @@ class TrainerMixin(_Host):  # type: ignore[misc]
                     swapped(self.args, remove_unused_columns=False),
                 ):
                     loader = super().get_train_dataloader()
+        if own is None and self.is_in_train and self.args.world_size > 1 and not overrides(self, "_get_train_sampler"):
+            require_same_batches(loader)
         weighs_tokens = self.max_tokens is not None or getattr(collator, "packing", None) is not None
         self._counter = LabelCounter(self) if weighs_tokens else None
         self._epochs.follow(own, collator if isinstance(collator, Collator) else None, streams)
