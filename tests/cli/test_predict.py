@@ -3,6 +3,7 @@
 import csv
 import datetime
 import decimal
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -101,6 +102,10 @@ def test_an_interrupted_run_resumes_and_changed_data_is_refused(saved, tmp_path,
     write_rows(tmp_path, [*ROWS[:-1], {**ROWS[-1], "label": 0}])
     result = run(*command)
     assert (result.exit_code, "start over with --overwrite" in result.stderr) == (3, True)
+    with mock.patch.object(Classify, "read", side_effect=KeyboardInterrupt):
+        result = run(*command, "--overwrite")
+    assert (result.exit_code, "Leave out" in result.stderr) == (130, False)
+    assert [row["text"] for row in exported(tmp_path / "out")] == TEXTS
     assert figures(*command, "--overwrite")["resumed_rows"] == 0
 
 
