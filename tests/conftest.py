@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.simulated_device import simulated
+
 pytest.register_assert_rewrite("tests.support")
 
 
@@ -15,6 +17,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["simulated cuda", "simulated mps", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """The test runs on each simulated accelerator, and on a GPU if there is one."""
+    if request.param == "cuda":
+        yield torch.device("cuda", 0)
+    else:
+        with simulated(request.param.split()[1]) as made:
+            yield made.device
 
 
 @pytest.fixture(scope="session")
