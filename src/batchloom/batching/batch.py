@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -15,6 +17,9 @@ from batchloom.batching.packing import Packing
 from batchloom.batching.placement import Placement, from_mask, from_positions, like_tokens
 from batchloom.core.errors import BatchError, count
 from batchloom.core.tree import Path, map_leaves, name_of, nest, walk
+
+# The batch whose items this thread has read last.
+_read = threading.local()
 
 
 class Meta(dict[str, list[Any]]):
@@ -60,6 +65,31 @@ class Batch(dict[str, Any]):
         self.known_placements: dict[Path, Placement] = {}
         self.known_num_rows: int | None = None
         self.packing: Packing | None = None
+        if args and (original := self._rebuilt_from(type(args[0]))) is not None:
+            vars(self).update(vars(original.copy()))
+
+    # DDP and `Trainer` move a dict by `type(batch)(moved items)`, and ask it nothing else. So a batch notes that its
+    # items were read, and one that is then made of them takes over what it knew of its rows.
+
+    def items(self) -> Any:
+        if not torch.compiler.is_compiling():
+            _read.batch = weakref.ref(self)
+        return super().items()
+
+    def _rebuilt_from(self, form: type) -> Batch | None:
+        """It must hold the very same tensors. Only DDP's form, a tuple of pairs, may hold them on another device."""
+        original = None if torch.compiler.is_compiling() else getattr(_read, "batch", lambda: None)()
+        if original is None or list(original) != list(self):
+            return None
+
+        def is_same(new: Any, old: Any) -> bool:
+            if new is old or not (form is tuple and torch.is_tensor(new) and torch.is_tensor(old)):
+                return new is old
+            return new.device != old.device and (new.shape, new.dtype) == (old.shape, old.dtype)
+
+        ours, theirs = dict(walk(dict(self))), dict(walk(dict(original)))
+        is_rebuilt = ours.keys() == theirs.keys() and all(is_same(ours[path], theirs[path]) for path in ours)
+        return original if is_rebuilt and self else None
 
     @property
     def num_rows(self) -> int:
@@ -167,7 +197,7 @@ class Batch(dict[str, Any]):
 
     def pin_memory(self) -> Batch:
         """A new batch in page-locked memory, from which copies to a GPU can overlap other work."""
-        return self.map_tensors(lambda _, tensor: tensor.pin_memory())
+        return self.map_tensors(lambda _, tensor: pinned(tensor) if can_pin(tensor) else tensor)
 
     def copy(self) -> Batch:
         batch = copy.copy(self)
@@ -228,6 +258,15 @@ def _not_a_tensor(batch: Batch) -> BatchError:
         f"a Batch was used where a tensor is expected. It is a dict with the fields {list(batch)}. "
         "Write model(**batch) to pass them all, batch[name] for one field, or batch.select(rows) for some rows."
     )
+
+
+def can_pin(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """torch pins a tensor with its strides as they are, which fails for one that was expanded."""
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
 def keeps_dtype(path: Path) -> bool:
