@@ -8,7 +8,7 @@ import torch
 
 from batchloom.core.tree import walk
 
-_HALF = (torch.float16, torch.bfloat16)
+HALF = (torch.float16, torch.bfloat16)
 # As a share of the largest value. Rounding in float32 stays ten times below the first, even in deep models.
 _TOLERANCE, _HALF_TOLERANCE = 2e-4, 0.1
 # A value as large as this that is equal on both sides is a mask, such as -1e9, and says nothing of the scale.
@@ -44,7 +44,7 @@ def _leaf_difference(first: Any, second: Any) -> float:
 
 
 def is_half(value: Any) -> bool:
-    return any(torch.is_tensor(leaf) and leaf.dtype in _HALF for _, leaf in walk(value))
+    return any(torch.is_tensor(leaf) and leaf.dtype in HALF for _, leaf in walk(value))
 
 
 def tolerance(half: bool) -> float:

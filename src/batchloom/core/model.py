@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from batchloom.core.compare import HALF
 from batchloom.core.errors import BatchError
+
+_CUDNN_LAYERS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.RNNBase,
+)
 
 
 def unwrap(model: Any) -> Any:
@@ -64,6 +76,14 @@ def context_length(model: Any) -> int | None:
     embeddings = getattr(getattr(unwrap(model), "base_model", None), "embeddings", None)
     offset = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
     return limit if offset is None else limit - int(offset) - 1
+
+
+def has_position_table(model: Any) -> bool:
+    """Whether it looks its positions up in a learnt table, so that no longer row can run."""
+    base = getattr(unwrap(model), "base_model", None)
+    tables = getattr(getattr(base, "embeddings", None), "position_embeddings", None), getattr(base, "wpe", None)
+    is_absolute = config_value(model, "position_embedding_type") in (None, "absolute")
+    return is_absolute and any(type(table) is nn.Embedding for table in tables)
 
 
 def rope_switch(model: Any) -> int | None:
@@ -119,7 +139,8 @@ class ModelInfo:
 
     Attributes:
         model: What the step gets. `inner` is the module inside its wrappers.
-        context: The most tokens that it has positions for.
+        uses_cudnn: Whether it has layers that a GPU runs in TF32 by default.
+        context: The most tokens that it has positions for. With `has_position_table`, a longer row is sure to fail.
         rope_switch: The width past which its rotary positions are rescaled, for every row of the batch.
         shifts_labels: Whether its loss leaves out each row's first label.
         vocabulary, classes: How many values a token id and an integer label may take.
@@ -135,7 +156,8 @@ class ModelInfo:
     is_compiled: bool
     is_encoder_decoder: bool
     has_experts: bool
-    has_convolutions: bool
+    uses_cudnn: bool
+    has_position_table: bool
     weight_count: int
     context: int | None
     rope_switch: int | None
@@ -162,7 +184,8 @@ class ModelInfo:
             is_encoder_decoder=bool(config_value(inner, "is_encoder_decoder")),
             has_experts=any("Experts" in type(module).__name__ for module in modules)
             or bool(config_value(inner, "num_experts_per_tok")),
-            has_convolutions=any(type(module).__name__.startswith("Conv") for module in modules),
+            uses_cudnn=any(isinstance(module, _CUDNN_LAYERS) for module in modules),
+            has_position_table=has_position_table(inner),
             weight_count=sum(weight.numel() for weight in model.parameters()) if modules else 0,
             context=context_length(inner),
             rope_switch=rope_switch(inner),
@@ -186,6 +209,20 @@ class ModelInfo:
                 rotary.max_seq_len_cached = rotary.original_max_seq_len
 
 
+def _kept_in_float32(modules: list[nn.Module], dtype: torch.dtype | None) -> set[int]:
+    """The ids of the weights that `from_pretrained(dtype=)` would leave in float32, such as T5's, which overflow.
+
+    A model lists them in these two attributes, and transformers has no public way to ask.
+    """
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    kept: set[int] = set()
+    for module in modules if dtype in HALF else ():
+        if patterns := [name.replace("*", ".*") for listed in lists for name in getattr(module, listed, None) or ()]:
+            named = chain(module.named_parameters(), module.named_buffers())
+            kept.update(id(tensor) for name, tensor in named if re.search("|".join(patterns), name))
+    return kept
+
+
 class Borrowed:
     """A model on loan: inside `active()` it is in eval mode, on the device and in the dtype that were asked for.
 
@@ -205,10 +242,12 @@ class Borrowed:
         # A float32 model gets inputs as they are, since it may want some of them in float64.
         self.input_dtype = dtype or (None if own_dtype == torch.float32 else own_dtype)
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        kept = _kept_in_float32(self._modules, dtype)
         for name, tensor in named if device is not None or dtype is not None else []:
             # Rotary frequencies in half precision would shift every position.
             casts = tensor.is_floating_point() and not name.endswith("inv_freq")
-            copy = tensor.detach().to(device=None if device is None else self.device, dtype=dtype if casts else None)
+            cast = None if not casts else torch.float32 if id(tensor) in kept else dtype
+            copy = tensor.detach().to(device=None if device is None else self.device, dtype=cast)
             if (copy.device, copy.dtype) != (tensor.device, tensor.dtype):
                 self._copies.append((tensor, copy))
         self._random_state: Any = None
@@ -230,6 +269,8 @@ class Borrowed:
         finally:
             for (tensor, _), original in zip(self._copies, originals, strict=True):
                 tensor.data = original
+            # Or a training step in the caller's autocast block would get the casts made here, which have no gradient.
+            torch.clear_autocast_cache()
             self._restore_modes(training)
             self._random_state = self._get_random_state()
             self._set_random_state(callers_state)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.names import IDS
+from batchloom.core.adapters import swapped
 from batchloom.core.compare import agree, difference, is_half
 from batchloom.core.errors import dataset_row
 from batchloom.core.layout import Ints
@@ -179,7 +181,8 @@ class Check:
             return
         self._has_varied = True
         fills = self._other_fills(padded)
-        refilled = self._attempt(padded.padded_to({}, fills), row) if fills else None
+        with self._as_pad_id(fills.get((IDS,)) if is_coarse else None):
+            refilled = self._attempt(padded.padded_to({}, fills), row) if fills else None
         # In float32, a row that is right with other values in its padding needs no second pass.
         if refilled is None or is_coarse or _differing(refilled, alone, None):
             if (plain := self._attempt(padded, row)) is None:
@@ -191,6 +194,12 @@ class Check:
                 self.compare_alone(batch, results, np.argsort(_row_sizes(batch))[:_ROWS_IF_PADDING_IS_READ].tolist())
         for axis, (lengths, width) in _spans(padded).items():
             self._covered[axis] |= _bits(lengths[-1], width)
+
+    def _as_pad_id(self, fill: float | None) -> AbstractContextManager[None]:
+        """A decoder's classifier would take other ids in the padding for text, and that change would hide a leak."""
+        if fill is None or not self._model.reads_pad_id or self._model.pad_id is None:
+            return nullcontext()
+        return swapped(self._model.inner.config, pad_token_id=fill)
 
     def _widths(self, batch: PreparedBatch, other_amount: bool, is_coarse: bool) -> dict[InputAxis, int]:
         """The batch's widths; or others, since some leaks depend on the amount of padding and not on its values."""
@@ -213,6 +222,7 @@ class Check:
             own = placement.extract(tensor).values
             if path[-1] == IDS:
                 others = sorted({*own.tolist()} - {placement.pad, *self._model.placeholder_ids})
+                others = sorted({*others} - {*own[-1:].tolist()}) or others  # The row must not seem to end earlier.
                 fills |= {path: others[len(others) // 2]} if others else {}
             elif own.is_floating_point() and placement.pad == 0 and len(own) and "mask" not in name_of(path):
                 fills[path] = float(own.nan_to_num(0, 0, 0).abs().max()) + 1
@@ -252,7 +262,7 @@ class Check:
 
 def _differing(batched: RowValues, alone: RowValues, refilled: RowValues | None) -> list[str]:
     """The names of the outputs that differ by more than rounding, one for each top-level output."""
-    is_coarse = batched.is_coarse or is_half(batched.outputs) or is_half(batched.logits)
+    is_coarse = batched.is_coarse or alone.is_coarse or is_half(batched.outputs) or is_half(batched.logits)
     other = batched if refilled is None else refilled
     shared = [path for path in batched.outputs if path in alone.outputs]
     choices = [path for path in shared if not _is_float(batched.outputs[path])]
@@ -277,7 +287,7 @@ def _leaks(batched: Any, alone: Any, refilled: Any, is_coarse: bool) -> bool:
     # In half precision a leak is as small as the rounding between shapes. At one shape there is no such noise, so
     # other values in the padding change nothing in a sound model. One that finds its padding by the pad id is
     # sound too, and changes far more than it differs from the row alone.
-    return is_coarse and 0 < difference(batched, refilled) <= 8 * difference(batched, alone)
+    return is_coarse and 0 < difference(batched, refilled) <= 16 * difference(batched, alone)
 
 
 def _is_float(value: Any) -> bool:

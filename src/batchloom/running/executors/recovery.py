@@ -17,6 +17,7 @@ from batchloom.core.errors import BatchError, BatchWarning, count, option, warn
 from batchloom.core.layout import Ints
 from batchloom.core.model import ModelInfo
 from batchloom.running.executors.base import CannotBatchError, Executor, Pending, Rows
+from batchloom.running.executors.bounds import too_long, without_labels
 from batchloom.running.executors.device import is_out_of_memory
 from batchloom.running.executors.model_call import refuse_unknown_ids
 from batchloom.running.inputs.prepared import PreparedBatch
@@ -79,6 +80,7 @@ class Recovery:
         if is_out_of_memory(error) and len(largest) > 1:
             is_first, self._too_large = self._too_large is None, largest.size
             self._waiting.extendleft(reversed(batches))
+            torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use what torch's allocator keeps.
             if is_first:
                 advice = f"Lower {option('max_tokens')} to avoid that."
                 warn(f"a batch ran out of memory, so it and others as large are halved. {advice}")
@@ -107,7 +109,7 @@ class Recovery:
         if isinstance(error, _EXPLAINED):
             return error
         row = batch.unpadded([position])
-        field, advice = _diagnose(self._model, row.batch)
+        field, advice = _diagnose(self._model, row.batch, error)
         if is_out_of_memory(error):
             advice = "It is too large for the device even alone. Shorten it, keep less, or use a smaller dtype."
         others = {len(batch) - 1, len(batch) // 2} - {position}
@@ -137,22 +139,22 @@ def _because(error: BatchError, cause: Exception) -> BatchError:
     return error
 
 
-def _diagnose(model: ModelInfo, row: Batch) -> tuple[str | None, str]:
+def _diagnose(model: ModelInfo, row: Batch, failure: Exception) -> tuple[str | None, str]:
     """The field at fault in a row that fails alone and what to do, for the usual causes."""
+    ids, labels = row.get(IDS), row.get(LABELS)
+    is_long = torch.is_tensor(ids) and ids.ndim > 1 and ids.shape[-1] > (model.context or ids.shape[-1])
+    # A label such as a test split's -1 does no harm unless it is looked up.
+    may_be_label = isinstance(failure, IndexError) and not (is_long and model.has_position_table)
     try:
-        refuse_unknown_ids(model, row)
+        refuse_unknown_ids(model, row if may_be_label else without_labels(row))
     except BatchError as error:
         return error.field, f"Its {error.problem}"
-    ids, labels, limit = row.get(IDS), row.get(LABELS), model.context
     if not torch.is_tensor(ids) or ids.ndim < 2:
         return None, ""
     if ids.shape[-1] == 0:
         return IDS, "It has no tokens. Remove it."
-    if limit is not None and ids.shape[-1] > limit:
-        return IDS, (
-            f"It has {ids.shape[-1]} tokens, but the model takes at most {limit}. "
-            f"Shorten it, or use Collator(max_length={limit}, overflow='truncate')."
-        )
+    if is_long:
+        return IDS, f"It has {too_long(ids.shape[-1], model)}"
     if not torch.is_tensor(labels) or labels.is_floating_point() or model.is_encoder_decoder:
         return None, ""
     if labels.ndim == 2 and labels.shape != ids.shape:
