@@ -73,7 +73,7 @@ class Run:
         info = ModelInfo.of(without_ddp(model, together=lockstep.ranks.size > 1, group=lockstep.ranks.group))
         self._running = ShardedWeights(shards, lockstep).gathered_on_demand
         self.borrowed = Borrowed(info.model, options.device, options.dtype)
-        with self._running():  # The check of packing runs the model.
+        with self.borrowed.active(), self._running():  # The check of packing runs the model.
             collator = CollatorInfo.of(informed(for_evaluation(collator, info), source))
         device, preparer = self.borrowed.device, Preparer(collator, options.names)
         self._executor = executor = executor_for(

@@ -18,9 +18,9 @@ from batchloom.core.tree import map_leaves, name_of, walk
 from batchloom.running.executors.assembly import Assembler, Returned, wanted_outputs
 from batchloom.running.executors.base import CannotBatchError, Logits, Rows
 from batchloom.running.executors.batch_loss import BatchLoss
+from batchloom.running.executors.bounds import guard_bounds
 from batchloom.running.executors.cpu_kernels import quick_kernels
 from batchloom.running.executors.device import Transfer, is_out_of_memory
-from batchloom.running.executors.model_call import refuse_unknown_ids
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options, Step
@@ -46,7 +46,7 @@ class ForwardExecutor:
         self._kernels = quick_kernels(model.model)
         self._waiting: deque[PreparedBatch] = deque()
         self._under_way: deque[tuple[PreparedBatch, Callable[[], Returned]]] = deque()
-        self._takes_one_row_only = self._saw_autocast = False
+        self._takes_one_row_only = False
 
     def submit(self, batch: PreparedBatch) -> None:
         self._waiting.append(batch)
@@ -58,9 +58,10 @@ class ForwardExecutor:
                     self._under_way.append(self._start(self._waiting.popleft()))
                 else:
                     yield self._finish(*self._under_way.popleft())
-        except Exception:
+        except Exception as error:
             self._waiting.clear()
             self._under_way.clear()
+            self.transfer.require_alive(error)
             raise
 
     # What other executors change.
@@ -107,12 +108,12 @@ class ForwardExecutor:
             batch = replace(batch.rounded, is_alone=batch.is_alone, is_checked=batch.is_checked)
         options, logits = self.options, dict[int, Logits]()
         try:
+            bounds: AbstractContextManager[Any] = nullcontext()
             if self.transfer.device.type != "cpu":
-                # On a GPU such an id ends the whole process, after which no row could be looked for.
-                refuse_unknown_ids(self.model, batch.inputs())
+                bounds = guard_bounds(self.model, self.step, batch.inputs(), self.window, self.growth[0])
             self.model.forget_widths()
             moved = self.transfer.to_device(batch.inputs())
-            with self._looking_for_autocast(batch.is_checked):
+            with bounds, self.transfer.precision.watching() if batch.is_checked else nullcontext():
                 returned, terms = self.call(moved, logits if batch.is_checked else None)
             outputs = named_outputs(returned)
             if terms is None and options.wants_loss:
@@ -130,20 +131,6 @@ class ForwardExecutor:
             return wanted
 
         return batch, arrived
-
-    def _looking_for_autocast(self, looks: bool) -> AbstractContextManager[Any]:
-        """A model may turn autocast on inside its own forward, and still return float32."""
-
-        if not looks:
-            return nullcontext()
-
-        def look(*_: Any) -> None:
-            self._saw_autocast |= torch.is_autocast_enabled(self.transfer.device.type)
-
-        model = self.model.model
-        modules = model.modules() if isinstance(model, torch.nn.Module) and not self.model.is_compiled else ()
-        layer = next((module for module in modules if isinstance(module, (torch.nn.Linear, torch.nn.LayerNorm))), None)
-        return nullcontext() if layer is None else layer.register_forward_pre_hook(look)
 
     def _finish(self, batch: PreparedBatch, wait: Callable[[], Returned]) -> Rows:
         returned = wait()
@@ -165,7 +152,7 @@ class ForwardExecutor:
             columns = self._assembler.without(columns, rules.per_batch())
         chunk = self._assembler.chunk(batch, returned, columns, loss, self.window)
         outputs = {**columns, ("loss",): token_losses(loss)} if batch.is_checked and loss is not None else columns
-        return Rows(chunk, outputs, returned.logits, self._saw_autocast or self.transfer.is_coarse(self.model))
+        return Rows(chunk, outputs, returned.logits, self.transfer.is_coarse(self.model))
 
     # Finding the outputs' axes.
 
@@ -174,8 +161,8 @@ class ForwardExecutor:
         rules = self._unbatcher.all_declared(returned.outputs) or self._unbatcher.known(returned.outputs, batch.axes)
         if rules is not None:
             return rules, []
-        # The model may write its next outputs into the same memory.
-        returned.outputs, returned.terms = _clone([returned.outputs, returned.terms])
+        if self.transfer.device.type == "cpu":  # The model may write its next outputs into the same memory.
+            returned.outputs, returned.terms = _clone([returned.outputs, returned.terms])
         try:
             probes = [self._probe(batch, rows) for rows in choose_rows(batch.axes) if not self._takes_one_row_only]
         except Exception as error:

@@ -54,6 +54,9 @@ class ModelCall:
         if is_stock and config_value(inner, "return_dict") is False:
             self._options["return_dict"] = True
 
+    def passes(self, name: str) -> bool:
+        return self._takes_all or name in self._accepted
+
     def __call__(self, model: Any, batch: Batch) -> Any:
         accepted = self._accepted.union(self._pack_items) if batch.packing else self._accepted
         inputs = {name: value for name, value in batch.items() if self._takes_all or name in accepted}
