@@ -102,6 +102,8 @@ def adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
         )
     meta = [name for name, value in made.items() if _is_plain_list(value) and len(value) == num_rows]
     batch = AdoptedBatch({name: value for name, value in made.items() if name not in meta})
+    if any(torch.is_tensor(leaf) and not leaf.is_cpu for _, leaf in walk(batch)):
+        batch.update(batch.to("cpu"))  # Rows are found and cut on the CPU.
     batch.meta = Meta(((name,), made[name]) for name in meta)
     batch.known_num_rows = num_rows
     if (tokens := _tokens_as_given(batch, columns)) is not None:
