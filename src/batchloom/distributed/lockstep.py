@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from batchloom.core import codec
 from batchloom.core.errors import BatchError
@@ -115,9 +114,8 @@ class Lockstep:
         if self._pending is None:
             values = [int(place in flags) for place in range(_NEEDS + self._needs)]
             values[_ROWS], values[_DOUBTS] = self.rows, self.doubts
-            status = torch.tensor(values, device=self.ranks.device)
             with self._connection():
-                self._pending = dist.all_reduce(status, group=self.ranks.group, async_op=True), status
+                self._pending = self.ranks.start_sum(values)
 
     def _read(self, own_need: int | None = None) -> list[int]:
         assert self._pending is not None
