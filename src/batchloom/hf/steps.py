@@ -116,4 +116,4 @@ class SmoothedLoss:
         means = torch.stack([self._smoother({"logits": logits}, labels, self._shifts) for logits, labels in rows])
         scored = (batch[LABELS][:, 1:] if self._shifts else batch[LABELS]) != IGNORE
         weights = scored.reshape(len(means), -1).sum(1)
-        return torch.where(weights > 0, means.double() * weights, 0), weights
+        return torch.where(weights > 0, means.float() * weights, 0), weights
