@@ -20,11 +20,14 @@ def prepared_for_evaluation(trainer: Any, description: str, prefix: str) -> Iter
     """Gives the metrics that the stock loop reports of its preparation."""
     accelerator, model = trainer.accelerator, trainer.model
     with ExitStack() as stack:
+        # Or `compute_loss` multiplies the loss by the number of ranks or of GPUs, for an average that is not taken.
+        stack.enter_context(swapped(trainer.args, average_tokens_across_devices=False))
+        # `DataParallel` gets the mixed precision in the model's place, and is not used here.
+        lacks_precision = trainer.args.n_gpu > 1
         if trainer.args.world_size > 1:
             # A step that gathers, as trl's does, must see its own batch only.
             alone = {"gather": _gathered, "gather_for_metrics": _gathered, "pad_across_processes": _own, "reduce": _own}
             stack.enter_context(swapped(accelerator, **alone))
-            stack.enter_context(swapped(trainer.args, average_tokens_across_devices=False))
             if not (trainer.is_in_train or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
                 # Accelerate marks a model that it has prepared, and then does not wrap it in DDP when training starts,
                 # so the ranks would train apart. The model gets its device and precision here instead.
@@ -32,9 +35,10 @@ def prepared_for_evaluation(trainer: Any, description: str, prefix: str) -> Iter
                 stack.enter_context(swapped(accelerator, prepare_model=lambda own, **_: own))
                 if moves:
                     model.to(trainer.args.device)
-                if accelerator.native_amp:
-                    forward = convert_outputs_to_fp32(accelerator.autocast()(model.forward))
-                    stack.enter_context(swapped(model, forward=forward))
+                lacks_precision = True
+        if lacks_precision and accelerator.native_amp:
+            forward = convert_outputs_to_fp32(accelerator.autocast()(model.forward))
+            stack.enter_context(swapped(model, forward=forward))
         # Over no batches, the stock loop only prepares the model, and draws as many random numbers as it ever does.
         empty: Any = DataLoader([])  # type: ignore[arg-type]
         yield transformers.Trainer.evaluation_loop(trainer, empty, description, True, None, prefix).metrics or {}

@@ -7,6 +7,7 @@ loss is a plain mean, and is scaled by the batch's share of the step.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.adapters import swapped
+from batchloom.core.errors import warn
 from batchloom.core.model import shifts_labels
 from batchloom.hf.subclasses import has_own_loss
 
@@ -56,6 +58,20 @@ def shares_of(
     }
 
 
+def _on_one_device(trainer: Any) -> AbstractContextManager[Any]:
+    """`DataParallel` cannot cut a pack or a count, and weighs its parts alike however many tokens each has."""
+    wrappers = (trainer.model_wrapped, *trainer.model_wrapped.children())  # `torch.compile` may be around it.
+    parallel = next((module for module in wrappers if isinstance(module, torch.nn.DataParallel)), None)
+    if parallel is None:
+        return nullcontext()
+    if len(parallel.device_ids) > 1 and not trainer.state.global_step:
+        warn(
+            f"training uses one of the {len(parallel.device_ids)} GPUs, since DataParallel can neither cut a pack nor "
+            "weigh tokens equally. To use them all, launch with torchrun or accelerate launch."
+        )
+    return swapped(parallel, device_ids=[])  # It then calls its module, under the same mixed precision.
+
+
 def weighted_step(trainer: Any, step: Callable[[], Any], factor: float) -> Any:
     """Run the stock trainer's step with its own scaling turned off, and the loss times `factor`."""
     compute_loss = trainer.compute_loss
@@ -67,6 +83,7 @@ def weighted_step(trainer: Any, step: Callable[[], Any], factor: float) -> Any:
         return (loss, *rest) if rest else loss
 
     with (
+        _on_one_device(trainer),
         swapped(trainer, compute_loss=scaled, current_gradient_accumulation_steps=1),
         swapped(trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
     ):

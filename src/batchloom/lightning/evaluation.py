@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from lightning.pytorch import Callback
 
 from batchloom.batching.batch import Batch
@@ -141,12 +140,15 @@ def _loaders(trainer: Any, stage: str) -> dict[Any, Any]:
     return dict(enumerate(loaders if isinstance(loaders, (list, tuple)) else [loaders]))
 
 
-def _numbers(metrics: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor]:
-    """Lightning logs single numbers only. Others, such as a confusion matrix, are in the results."""
+def _numbers(metrics: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    """Lightning logs single numbers only. Others, such as a confusion matrix, are in the results.
+
+    It puts a Python float on the module's device, where NCCL needs it, but would leave a tensor on the CPU.
+    """
     found = {}
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             found.update(_numbers(value, f"{prefix}_{name}"))
         elif isinstance(value, (int, float)):
-            found[f"{prefix}_{name}"] = torch.tensor(float(value), dtype=torch.float32)
+            found[f"{prefix}_{name}"] = float(value)
     return found
