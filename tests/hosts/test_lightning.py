@@ -62,7 +62,7 @@ def trainer(*callbacks, **options):
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    return lightning.Trainer(callbacks=list(callbacks), enable_checkpointing=saves, **quiet, **options)
+    return lightning.Trainer(callbacks=list(callbacks), enable_checkpointing=saves, **quiet | options)
 
 
 def logits_alone(rows):

@@ -48,6 +48,16 @@ def test_a_real_lack_of_memory_halves_the_batch():
         assert len(bl.evaluate(Pooler().cuda(), ROWS, step=step, keep=["logits"], batch_size=64)) == len(ROWS)
 
 
+def test_large_outputs_take_their_size_once_on_the_device():
+    size = 2**27  # Half a GiB of float32 a row.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    options = {"axes": {"output": ("row", None)}, "check": False, "batch_size": 1, "device": "cuda", "keep": "output"}
+    for row in bl.predict(None, ROWS[:2], step=lambda *_: torch.ones(1, size, device="cuda"), **options):
+        assert row["output"][-1] == 1
+    assert torch.cuda.max_memory_allocated() - before < 1.5 * 4 * size
+
+
 def test_an_unknown_id_is_named_before_it_reaches_the_device():
     rows = [*ROWS, {"input_ids": [VOCAB], "label": 0}]
     with pytest.raises(bl.BatchError) as caught:

@@ -1,6 +1,12 @@
-"""The contract of `executors/base.py`, held against every executor, bare and inside recovery and each rung."""
+"""The contract of `executors/base.py`, held against every executor, bare and inside recovery and each rung.
 
+A new executor needs one line in `JOBS`, and is then run in every setting.
+"""
+
+import contextlib
+import functools
 import itertools
+from typing import Any, NamedTuple
 
 import pytest
 import torch
@@ -8,7 +14,7 @@ import torch
 import batchloom as bl
 from batchloom.core.model import Borrowed, ModelInfo
 from batchloom.loading.fetching import Fetched
-from batchloom.running.executors.device import Transfer
+from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.ladder import RUNGS, Ladder
 from batchloom.running.executors.recovery import Recovery
@@ -16,13 +22,14 @@ from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.prepared import Preparer
 from batchloom.running.options import Options
 from batchloom.running.run import executor_for
-from tests.support import VOCAB, alone, assert_close, tiny, token_rows
+from tests.simulated_device import simulated
+from tests.support import VOCAB, assert_close, tiny, token_rows
 
 ROWS = token_rows([9, 4, 17, 6, 12, 4, 17, 8, 2, 5, 5], name=lambda rng, _: str(rng.random()))
 
 
 def logits_alone(model, ids):
-    return alone(model, {"input_ids": ids}).logits[0]
+    return model(torch.tensor([ids], device=model.device)).logits[0].float()
 
 
 def log_probs_alone(model, ids):
@@ -30,7 +37,7 @@ def log_probs_alone(model, ids):
 
 
 def tokens_alone(model, ids):
-    return model.generate(torch.tensor([ids]), max_new_tokens=4)[0, len(ids) :]
+    return model.generate(torch.tensor([ids], device=model.device), max_new_tokens=4)[0, len(ids) :]
 
 
 # For each executor: the collator and the step that call for it, the output to keep, and that output for a row alone.
@@ -59,13 +66,62 @@ WRAPPERS = {
 }
 
 
+class Setting(NamedTuple):
+    device: str = "cpu"
+    dtype: torch.dtype | None = None
+    context: Any = contextlib.nullcontext
+    tolerance: float = 2e-5
+
+
+def autocast(device, dtype):
+    return functools.partial(torch.autocast, device, dtype)
+
+
+SETTINGS = {
+    "float32": Setting(),
+    "bfloat16": Setting(dtype=torch.bfloat16, tolerance=0.04),
+    "float16": Setting(dtype=torch.float16, tolerance=0.01),
+    "autocast": Setting(context=autocast("cpu", torch.bfloat16), tolerance=0.04),
+    "simulated cuda": Setting("cuda", context=functools.partial(simulated, "cuda")),
+    "simulated mps": Setting("mps", context=functools.partial(simulated, "mps")),
+    "cuda float32": Setting("cuda", tolerance=2e-4),
+    "cuda bfloat16": Setting("cuda", torch.bfloat16, tolerance=0.06),
+    "cuda float16": Setting("cuda", torch.float16, tolerance=0.02),
+    "cuda autocast": Setting("cuda", context=autocast("cuda", torch.bfloat16), tolerance=0.06),
+}
+
+
+def cases():
+    """Every wrapper in float32 and on a GPU. Elsewhere the executor bare, and inside all of them at once."""
+    for job, (name, setting) in itertools.product(JOBS, SETTINGS.items()):
+        is_real_gpu = name.startswith("cuda")
+        wrappers = WRAPPERS if name == "float32" or is_real_gpu else ("bare", RUNGS[0].name)
+        for wrapper, behind in itertools.product(wrappers, [0, 1] if name == "float32" else [0]):
+            marks = [pytest.mark.cuda] * is_real_gpu
+            yield pytest.param((job, wrapper, setting, behind), id=f"{job}-{wrapper}-{name}-{behind}", marks=marks)
+
+
+@functools.cache
+def reference_model(setting):
+    model = tiny("llama", "ForCausalLM").to(setting.device)
+    for weight in model.parameters():  # Not `model.to`, which would round the rotary frequencies too.
+        weight.data = weight.data.to(setting.dtype or torch.float32)
+    return model
+
+
+@functools.cache
+def expected(job, setting, row):
+    """Call it inside the setting's context."""
+    return JOBS[job][3](reference_model(setting), ROWS[row]["input_ids"]).cpu()
+
+
 class Subject:
-    def __init__(self, job, wrapper):
-        collator, step, self.name, self._alone = JOBS[job]
-        self.model = tiny("llama", "ForCausalLM")
-        info, options = ModelInfo.of(self.model), Options(keep=(self.name, "name"), step=step)
+    def __init__(self, job, wrapper, model, transfer, setting):
+        collator, step, self.name, _ = JOBS[job]
+        self._expected, self._tolerance = functools.partial(expected, job, setting), setting.tolerance
+        info, options = ModelInfo.of(model), Options(keep=(self.name, "name"), step=step)
         collator = CollatorInfo.of(for_evaluation(collator, info))
-        self.base = executor_for(info, collator, options, Transfer(torch.device("cpu"), None))
+        self.base = executor_for(info, collator, options, transfer)
         self.executor, self._preparer = WRAPPERS[wrapper](self.base), Preparer(collator, options.names)
 
     def submit(self, ids, rows=ROWS):
@@ -76,17 +132,20 @@ class Subject:
         for rows in finished:
             for position, row in enumerate(rows.row_ids):
                 assert rows.chunk.columns["name",][position] == ROWS[row]["name"]
-                assert_close(rows.chunk.columns[self.name,][position], self._alone(self.model, ROWS[row]["input_ids"]))
+                assert_close(rows.chunk.columns[self.name,][position], self._expected(row), self._tolerance)
 
 
-@pytest.fixture(params=itertools.product(JOBS, WRAPPERS, [0, 1]), ids=lambda param: "-".join(map(str, param)))
+@pytest.fixture(params=list(cases()))
 def subject(request, monkeypatch):
-    job, wrapper, batches_behind = request.param
+    job, wrapper, setting, batches_behind = request.param
     monkeypatch.setattr(Transfer, "depth", batches_behind)
-    made = Subject(job, wrapper)
-    assert type(made.base).__name__ == job.partition(",")[0]
-    with Borrowed(made.model, None, None).active():
-        yield made
+    model = tiny("llama", "ForCausalLM")
+    with setting.context():
+        borrowed = Borrowed(model, setting.device, setting.dtype)
+        with borrowed.active():
+            made = Subject(job, wrapper, model, transfer_for(borrowed.device, borrowed.input_dtype), setting)
+            assert type(made.base).__name__ == job.partition(",")[0]
+            yield made
 
 
 def test_every_executor_has_a_job_here():
@@ -112,7 +171,7 @@ def test_reading_may_stop_after_any_rows(subject):
 def test_after_an_error_it_holds_no_rows_and_goes_on(subject):
     subject.submit([0, 1], [ROWS[0], {**ROWS[1], "input_ids": [5, VOCAB]}])
     subject.submit([2, 3])
-    with pytest.raises(IndexError if subject.executor is subject.base else bl.BatchError):
+    with pytest.raises((IndexError, bl.BatchError) if subject.executor is subject.base else bl.BatchError):
         list(subject.executor.finished(wait=True))
     assert list(subject.executor.finished(wait=True)) == []
     subject.submit([3, 4])
