@@ -6,13 +6,19 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 VERSIONS := oldest transformers-4
 
-.PHONY: demo test test-models test-versions test-install test-slow sweep lint docs bench
+.PHONY: demo test test-gpu test-models test-versions test-install test-slow sweep lint docs bench
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL)
+
+# With BIN= it uses that environment as it is.
+test-gpu: $(if $(filter .venv/bin,$(BIN)),.venv/installed-dev)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none")'
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(BIN)/python -m pytest -q -m cuda
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(BIN)/python -m benchmarks.gpu
 
 test-models: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL) -m real_model
