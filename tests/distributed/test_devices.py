@@ -79,6 +79,32 @@ def test_fsdps_mixed_precision_is_not_held_to_float32():
     assert on_ranks(2, in_mixed_precision) == ["packed"] * 2
 
 
+def sharded_after_the_collator_was_made(_):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    def insist_on_half(_, __, made):
+        dtypes.append(made.dtype)
+        assert made.dtype == torch.bfloat16
+
+    model, dtypes = tiny("llama", "ForCausalLM"), []
+    model.lm_head.register_forward_hook(insist_on_half)
+    batch = bl.Collator(pack=True, model=model)([{"input_ids": row["input_ids"]} for row in ROWS])
+    mesh, policy = dist.device_mesh.init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(torch.bfloat16)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    gradients = []
+    for _ in range(2):
+        model.zero_grad()
+        model(**batch).loss.backward()
+        gradients.append([weight.grad.to_local().clone() for weight in model.parameters()])
+    assert_close(*gradients)
+    return dtypes.count(torch.bfloat16)
+
+
+def test_a_check_of_packing_at_fsdps_first_pass_leaves_its_gradient_alone():
+    assert all(passes > 2 for passes in on_ranks(2, sharded_after_the_collator_was_made))
+
+
 @pytest.mark.cuda
 def test_over_nccl_without_set_device():
     ranks = min(torch.cuda.device_count(), 2)

@@ -23,8 +23,10 @@ def check_isolation(model: Any, pack: Callable[[Any], Batch]) -> None:
 
     One that cannot run any row yet, as under flash attention on the CPU or in float32, is checked at its first pass.
     """
+    # A sharded model is where it will run already, and a pass that fails on one rank leaves it out of step.
+    may_wait = isinstance(model, nn.Module) and not any(hasattr(module, "unshard") for module in model.modules())
     try:
-        _check(model, pack, may_wait=isinstance(model, nn.Module))
+        _check(model, pack, may_wait)
     except _CannotRunError:
         _AtFirstPass(model, pack)
 
