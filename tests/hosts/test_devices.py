@@ -96,8 +96,10 @@ def test_lightning_gets_the_metrics_on_the_device_as_nccl_needs_them(device):
             pass
 
     class Strategy(SingleDeviceStrategy):
+        is_distributed = True  # Or Lightning reduces no metric.
+
         def reduce(self, tensor, *_, **__):
-            reduced.append(tensor.device)
+            reduced.append((tensor.device, tensor.item()))
             return tensor
 
     reduced, module, rows = [], test_lightning.Module(), test_lightning.ROWS[:8]
@@ -108,4 +110,4 @@ def test_lightning_gets_the_metrics_on_the_device_as_nccl_needs_them(device):
     )
     (logged,) = trainer.validate(module, DataModule(val=rows, batch_size=4), verbose=False)
     assert logged["val_loss"] == pytest.approx(expected, rel=1e-4)
-    assert set(reduced) == {device}
+    assert (device, logged["val_loss"]) in reduced

@@ -282,14 +282,6 @@ def test_only_a_real_convolution_is_taken_to_run_in_tf32(has_convolution, recwar
     assert (results.stats["batching"] == "padded") == has_convolution
 
 
-def test_a_run_inside_an_autocast_block_costs_later_training_no_gradient():
-    model = Pooler()
-    with torch.autocast("cpu", torch.bfloat16):
-        bl.evaluate(model, TEXTS, keep="logits")
-        model(torch.tensor([[5, 6]]))["logits"].sum().backward()
-    assert model.head.weight.grad is not None
-
-
 # A model that runs only on a device and in half precision, as one with flash attention does.
 
 

@@ -269,8 +269,6 @@ class Borrowed:
         finally:
             for (tensor, _), original in zip(self._copies, originals, strict=True):
                 tensor.data = original
-            # Or a training step in the caller's autocast block would get the casts made here, which have no gradient.
-            torch.clear_autocast_cache()
             self._restore_modes(training)
             self._random_state = self._get_random_state()
             self._set_random_state(callers_state)
