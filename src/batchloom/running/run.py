@@ -93,7 +93,7 @@ class Run:
         self._same_model = SameModel(info.model, lockstep)
         with self._same_model.active():
             self.borrowed = Borrowed(info.model, options.device, options.dtype)
-        with self._running():  # The check of packing runs the model.
+        with self.borrowed.active(), self._running():  # The check of packing runs the model.
             collator = for_evaluation(collator, info, isinstance(options.step, Generate))
             collator = CollatorInfo.of(informed(collator, source))
         device, preparer = self.borrowed.device, Preparer(collator, options.names, _fields_read(info, options))
