@@ -84,6 +84,42 @@ def alone(model, row, **options):
         return model(**inputs, **options)
 
 
+def choice_rows(number, prefix=0, seed=0):
+    """Rows of two to five choices, whose prompts all start with the same `prefix` tokens."""
+    rng = random.Random(seed)
+
+    def tokens(length):
+        return [rng.randrange(5, VOCAB) for _ in range(length)]
+
+    rows, start = [], tokens(prefix)
+    for _ in range(number):
+        prompt, choices = (
+            start + tokens(rng.randint(3, 12)),
+            [tokens(rng.randint(1, 5)) for _ in range(rng.randint(2, 5))],
+        )
+        rows.append(
+            {
+                "input_ids": [prompt + choice for choice in choices],
+                "completion_mask": [[0] * len(prompt) + [1] * len(choice) for choice in choices],
+                "choices": ["x" * rng.randint(1, 20) for _ in choices],
+                "label": rng.randrange(len(choices)),
+            }
+        )
+    return rows
+
+
+@torch.no_grad()
+def choice_alone(model, ids, mask):
+    """The log-probability of each token that the mask marks, and whether all are the likeliest."""
+    ids, mask = torch.tensor(ids, device=model.device), torch.tensor(mask, device=model.device).bool()
+    if model.config.is_encoder_decoder:
+        logits, targets = model(input_ids=ids[~mask][None], labels=ids[mask][None]).logits[0], ids[mask]
+    else:
+        logits, targets = model(input_ids=ids[None]).logits[0, :-1][mask[1:]], ids[1:][mask[1:]]
+    log_probs = logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    return log_probs.cpu(), bool((logits.argmax(-1) == targets).all())
+
+
 def assert_close(found, expected, tolerance=2e-5):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
 

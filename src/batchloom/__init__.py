@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from batchloom.batching.collator import Collator, collate
     from batchloom.batching.field import Field
     from batchloom.batching.objectives.causal import CausalLM
+    from batchloom.batching.objectives.choices import Choices
     from batchloom.batching.objectives.masked import MaskedLM
     from batchloom.batching.objectives.permutation import PermutationLM
     from batchloom.batching.objectives.seq2seq import Seq2Seq
@@ -28,6 +29,7 @@ __all__ = [
     "BatchError",
     "BatchWarning",
     "CausalLM",
+    "Choices",
     "Collator",
     "Field",
     "Generate",
@@ -52,6 +54,7 @@ _HOMES = {
     "BatchError": "core.errors",
     "BatchWarning": "core.errors",
     "CausalLM": "batching.objectives.causal",
+    "Choices": "batching.objectives.choices",
     "Collator": "batching.collator",
     "Field": "batching.field",
     "Generate": "running.executors.generate",

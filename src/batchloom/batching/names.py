@@ -7,6 +7,7 @@ IGNORE = -100
 IDS = "input_ids"
 MASK = "attention_mask"
 LABELS = "labels"
+COMPLETION = "completion_mask"
 LABEL_ALIASES = ("label", "label_ids")
 
 # One entry for each of `input_ids`, by definition.

@@ -68,6 +68,12 @@ def config_value(model: Any, name: str) -> Any:
     return getattr(getattr(unwrap(model), "config", None), name, None)
 
 
+def text_config(model: Any) -> Any:
+    """The config of the language model, which a model for pictures or sound has inside its own."""
+    config = getattr(unwrap(model), "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config  # type: ignore[union-attr]
+
+
 def context_length(model: Any) -> int | None:
     """The most tokens that the model has positions for, if it says."""
     limit = config_value(model, "max_position_embeddings")

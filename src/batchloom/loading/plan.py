@@ -232,9 +232,14 @@ class Plan:
             return np.ones((stop - start, 2), np.int64)
         return self.sizer.measure(rows, start, stop, first_id, collate=self._is_limited)
 
-    def group(self, sizes: Array, random: np.random.Generator | None = None) -> list[Ints]:
+    def chosen_budget(self) -> Budget:
+        """Once some rows have been measured."""
         if not isinstance(self.budget, Budget):
             self.budget = self.budget(self.sizer)
+        return self.budget
+
+    def group(self, sizes: Array, random: np.random.Generator | None = None) -> list[Ints]:
+        self.budget = self.chosen_budget()
         if self.budget.max_tokens is not None and not self.sizer.can_measure:
             raise BatchError(
                 "max_tokens needs each row's length, but the rows hold no sequence of numbers. "

@@ -37,6 +37,7 @@ def evaluate(
     targets: Choice = None,
     axes: Declared | None = None,
     check: bool = True,
+    share: bool | None = None,
     context: int | None = None,
     stride: int | None = None,
     max_tokens: int | None = None,
@@ -70,6 +71,8 @@ def evaluate(
         targets: What they get second. By default `labels`.
         axes: Output axes by output name, such as `("row", "input_ids", None)`, in place of the probe's findings.
         check: Compare some rows with their results alone, and where they differ run the rows in a way that is right.
+        share: Under `CausalLM()` and `Choices()`, compute a prefix that rows have in common once. By default where
+            that pays and the model can. With `True`, a warning says why it cannot.
         context: With a language objective, longer rows are scored by a sliding window. By default the model's.
         stride: How far the window moves. By default half the context.
         max_tokens: The most tokens in a batch, padding included. By default a budget that suits the device.
@@ -98,6 +101,7 @@ def evaluate(
         step=step,
         axes=axes,
         check=check,
+        share=share,
         context=context,
         stride=stride,
         has_own_batches=batch_size is not None and max_tokens is None,
@@ -128,6 +132,7 @@ def predict(
     loss: LossFunction | None = None,
     axes: Declared | None = None,
     check: bool = True,
+    share: bool | None = None,
     context: int | None = None,
     stride: int | None = None,
     max_tokens: int | None = None,
@@ -157,6 +162,7 @@ def predict(
         step=step,
         axes=axes,
         check=check,
+        share=share,
         context=context,
         stride=stride,
         has_own_batches=batch_size is not None and max_tokens is None,

@@ -5,12 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.results.results import Results
+from batchloom.running.executors.choices import ChoicesExecutor, ChoicesLadder
 from batchloom.running.executors.forward import ForwardExecutor
-from batchloom.running.executors.ladder import AS_GIVEN, Ladder
+from batchloom.running.executors.ladder import AS_GIVEN, SHARED, Ladder
+from batchloom.running.executors.language import LanguageExecutor
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.output.sinks import Sink
@@ -23,8 +26,10 @@ class NeedsBatchesError(BatchError):
 class Loop:
     """Call its methods inside the guard of `lockstep`. `progress` hears how many rows this rank has finished."""
 
-    def __init__(self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep) -> None:
-        self.ladder, self.progress = Ladder(executor, executor.options.check), list[Callable[[int], None]]()
+    def __init__(self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep, shares: bool = False) -> None:
+        ladder: Any = ChoicesLadder if isinstance(executor, ChoicesExecutor) else Ladder
+        self.ladder: Ladder = ladder(executor, executor.options.check, shares)
+        self.progress: list[Callable[[int], None]] = []
         self._executor, self._sink, self._lockstep = executor, sink, lockstep
 
     def run(self, schedule: Schedule, running: Callable[[], AbstractContextManager[None]]) -> Iterator[bool]:
@@ -106,7 +111,8 @@ class Loop:
         self._take_lowest_rung()
         window, stride = self._executor.window, self._executor.options.stride
         results, totals = self._sink.collect()
-        results.stats.update(totals.stats(window), batching=self.ladder.rung.name)
+        rung = SHARED if totals.shared_rows else self.ladder.plain_rung
+        results.stats.update(totals.stats(window, isinstance(self._executor, LanguageExecutor)), batching=rung.name)
         results.stats["seconds"] = time.perf_counter() - started
         self._sink.finish(results)
         self._lockstep.settle()

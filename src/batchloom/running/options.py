@@ -43,6 +43,7 @@ class Options:
     takes_axes: bool = True
     has_own_batches: bool = False
     check: bool = True
+    share: bool | None = None
     context: int | None = None
     stride: int | None = None
     max_tokens: int | None = None

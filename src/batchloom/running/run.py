@@ -12,7 +12,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchloom.batching.objectives.base import Objective
-from batchloom.core.errors import BatchError
+from batchloom.batching.objectives.choices import Choices
+from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import Borrowed, ModelInfo, parameters_of
 from batchloom.core.turns import own_turn
 from batchloom.distributed.agreement import SameModel, require_same
@@ -22,12 +23,15 @@ from batchloom.loading.fetching import informed
 from batchloom.loading.sizes import check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.results.results import Results
+from batchloom.running.executors.choices import ChoicesExecutor
 from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.language import LanguageExecutor
 from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.executors.tree_model import why_not_shared
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
+from batchloom.running.inputs.families import Families
 from batchloom.running.inputs.prepared import Preparer
 from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.inputs.sharing import find_sharing
@@ -44,9 +48,22 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
         return GenerateExecutor(model, collator, options, options.step, transfer)
     if options.step is not None:
         return ForwardExecutor(model, collator, options, options.step, transfer)
+    if isinstance(collator.objective, Choices):
+        return ChoicesExecutor(model, collator, options, transfer)
     scores_language = isinstance(collator.objective, Objective) and options.wants_loss and options.loss is None
     step = ModelCall(model, options)
     return (LanguageExecutor if scores_language else ForwardExecutor)(model, collator, options, step, transfer)
+
+
+def _families(executor: ForwardExecutor) -> Families | None:
+    share, reason = executor.options.share, why_not_shared(executor)
+    if share and reason and not (isinstance(executor, ChoicesExecutor) and executor.model.is_encoder_decoder):
+        warn(f"prefixes are not shared, and every row is computed in full: {reason}.")
+    if share is False or reason or not isinstance(executor, LanguageExecutor):
+        return None
+    # On an accelerator a tree loses the attention kernels that need no mask.
+    least_saving = 0 if share else 0.045 if executor.transfer.device.type == "cpu" else 0.25
+    return Families(executor.collator.fields, executor.needs_only_tokens, least_saving)
 
 
 def _fields_read(model: ModelInfo, options: Options) -> set[str]:
@@ -101,8 +118,9 @@ class Run:
             info, collator, options.for_model(info), transfer_for(device, self.borrowed.input_dtype)
         )
         if lockstep.ranks.size > 1:
-            require_same(lockstep, settings_of(executor), "The results would be a mix.")
+            require_same(lockstep, settings_of(executor) | {"share=": options.share}, "The results would be a mix.")
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
+        self._schedule.families = _families(executor)
         executor.losses.sample = self._schedule.sample
 
     @contextmanager
@@ -125,7 +143,7 @@ class Run:
     def steps(self, sink: Sink, progress: Callable[[int], None] | None = None) -> Generator[bool, None, None]:
         """The pauses of `Loop.run`. Advance it only inside `active()`."""
         schedule, lockstep, shows = self._schedule, self._lockstep, self._options.progress
-        loop = Loop(self._executor, sink, lockstep)
+        loop = Loop(self._executor, sink, lockstep, schedule.families is not None)
         if not sink.passes_rows_on and (loop.ladder.may_fail or sink.done is not None):
             schedule.allow_rereading()
         if isinstance(sink, OnDisk):

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IGNORE, LABELS
+from batchloom.batching.names import COMPLETION, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective, attended, put
 from batchloom.core.errors import BatchError
 
 # The second is the name that `apply_chat_template` gives it.
-_USUAL_MASKS = ("completion_mask", "assistant_masks")
+_USUAL_MASKS = (COMPLETION, "assistant_masks")
 _PLACEHOLDERS = [f"{kind}_token_{end}" for kind in ("image", "video", "audio") for end in ("id", "index")]
 
 

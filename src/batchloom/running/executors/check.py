@@ -253,7 +253,8 @@ class Check:
             is_pack = batch.batch.packing is not None
             raise ChangedError(
                 f"{'packing' if is_pack else 'batching'} changes the output {', '.join(map(repr, names))}: "
-                f"for {dataset_row(row)} it differs from that row run alone. The model or the step "
+                f"for {dataset_row(row // self._executor.ids_a_row)} it differs from that row run alone. "
+                "The model or the step "
                 + ("does not use position_ids and use_cache" if is_pack else "sees its padding or the other rows")
                 + ", or is random",
                 needs_alone=not (is_pack or batch.axes.padded_groups or _unplaced_shapes(batch)),

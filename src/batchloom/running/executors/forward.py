@@ -25,7 +25,7 @@ from batchloom.running.executors.model_call import ModelCall
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options, Step
-from batchloom.running.scoring.loss import OF_THE_BATCH, REPLAYED, RowLoss, Terms, checked_losses, loss_terms
+from batchloom.running.scoring.loss import GREEDY, OF_THE_BATCH, REPLAYED, RowLoss, Terms, checked_losses, loss_terms
 from batchloom.running.unbatch.infer_axes import choose_rows
 from batchloom.running.unbatch.outputs import named_outputs
 from batchloom.running.unbatch.rows import Rules, Unbatcher
@@ -45,7 +45,7 @@ class ForwardExecutor:
         self.losses = BatchLoss(model, collator, lambda batch: self._start(batch)[1]().terms, self._is_coarse, is_stock)
         self._unbatcher = Unbatcher({**getattr(step, "axes", {}), **(options.axes or {})}, model.prompt_tokens)
         self._assembler = Assembler(model, collator, options)
-        self._kernels = quick_kernels(model.model)
+        self.kernels = quick_kernels(model.model)
         self._waiting: deque[PreparedBatch] = deque()
         self._under_way: deque[tuple[PreparedBatch, Callable[[], Returned]]] = deque()
         self._takes_one_row_only = False
@@ -70,6 +70,7 @@ class ForwardExecutor:
 
     window: tuple[int, int] | None = None  # The context and the stride, if longer rows are scored in windows.
     growth = 0, 1  # How many tokens a row grows by, and how many copies of it are alive at once.
+    ids_a_row = 1  # More, if a dataset row runs as several sequences, each with an id of its own.
     sees_given_padding = True  # Whether the model gets a batch padded as it is, so that a check can pad a row itself.
 
     def groups(self, batch: PreparedBatch) -> Sequence[Hashable] | None:
@@ -86,10 +87,10 @@ class ForwardExecutor:
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:
         """The step's outputs, and the terms of the loss if they are known already. It fills `logits`, if given."""
         if logits is None:
-            with self._kernels():
+            with self.kernels():
                 return self.step(self.model.model, batch.copy()), None
         of_model: dict[int, Logits] = {}
-        with self._kernels(), ExitStack() as hooks:
+        with self.kernels(), ExitStack() as hooks:
             # A step calls the model, or `generate` calls the one inside. Hooks inside would undo a compilation.
             for module in (self.model.model, self.model.inner)[: 1 if self.model.is_compiled else 2]:
                 if isinstance(module, torch.nn.Module):
@@ -122,7 +123,7 @@ class ForwardExecutor:
             outputs = named_outputs(returned)
             if terms is None and options.wants_loss:
                 objective, shifts = self.collator.objective, self.model.shifts_labels
-                terms = loss_terms(returned, outputs, moved, options.loss, objective, shifts)
+                terms = loss_terms(returned, outputs, moved, options.loss, objective, shifts, GREEDY in options.names)
                 if recorder is not None and (replayed := recorder.replay(outputs.get("loss"))) is not None:
                     terms[REPLAYED] = replayed
             wanted = wanted_outputs(returned, outputs, moved, options)

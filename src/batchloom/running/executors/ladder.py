@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.loading.plan import Budget
 from batchloom.running.executors.base import CannotBatchError, CoupledLossError, Pending, Rows
 from batchloom.running.executors.check import ChangedError, Check
 from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.language import LanguageExecutor
+from batchloom.running.executors.prefixes import NotSharedError, PrefixExecutor
 from batchloom.running.executors.recovery import Recovery
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.unbatch.infer_axes import UnknownAxisError
@@ -33,10 +34,7 @@ def _padded(batch: PreparedBatch) -> list[PreparedBatch]:
     """A pack's rows, in padded batches that are no larger than the pack."""
     if batch.batch.packing is None or len(batch) == 1:
         return [batch]
-    lengths = batch.axes.lengths(((IDS,), 0))
-    order = np.argsort(-lengths, kind="stable")
-    bounds = Budget(batch.axes.pack_width, None).cut(np.column_stack([np.ones_like(order), lengths[order]]))
-    return [batch.unpacked().take(part.tolist()) for part in np.split(order, bounds[1:-1])]
+    return batch.unpacked().within(Budget(batch.axes.pack_width, None))
 
 
 def _equal_shapes(batch: PreparedBatch) -> list[PreparedBatch]:
@@ -55,7 +53,9 @@ def _grouped(keys: Sequence[Hashable]) -> list[list[int]]:
 
 
 _IF_NEED_BE = "or one at a time if that fails too"
-PACKED, PADDED, EQUAL_SHAPES, ALONE, AS_GIVEN = RUNGS = (
+SHARED, PACKED, PADDED, EQUAL_SHAPES, ALONE, AS_GIVEN = RUNGS = (
+    # Only batches that were planned for it share their prefixes. The others run as the collator made them.
+    Rung("shared", lambda batch: [batch]),
     Rung("packed", lambda batch: [batch]),
     Rung("padded", _padded, f"rows run padded, {_IF_NEED_BE}. The padding takes extra time"),
     Rung(
@@ -79,18 +79,24 @@ class Ladder:
             before were then made in a way that has proved wrong, and the caller must have them computed again.
     """
 
-    def __init__(self, executor: ForwardExecutor, check: bool) -> None:
+    def __init__(self, executor: ForwardExecutor, check: bool, shares: bool = False) -> None:
+        self._prefixes = PrefixExecutor(executor) if shares and isinstance(executor, LanguageExecutor) else None
         self._executor, self._inner, self._checks = executor, Recovery(executor, executor.model), check
         self._given: deque[PreparedBatch] = deque()
         self._parts: deque[PreparedBatch] = deque()
         self._pending, self._ready = Pending(), deque[Rows]()
         self.reason, self.doubts_earlier_rows = "", False
-        top = PACKED if executor.collator.packs else PADDED
-        self._enter(EQUAL_SHAPES if executor.model.reads_last_position else top)
+        self._unshared = PACKED if executor.collator.packs else PADDED
+        self._enter(EQUAL_SHAPES if executor.model.reads_last_position else SHARED if shares else self._unshared)
+
+    @property
+    def plain_rung(self) -> Rung:
+        """How rows run that do not share."""
+        return self._unshared if self.rung is SHARED else self.rung
 
     @property
     def may_fail(self) -> bool:
-        return self._check is not None
+        return self._check is not None or self.rung is SHARED
 
     def submit(self, batch: PreparedBatch) -> None:
         self._given.append(batch)
@@ -130,6 +136,7 @@ class Ladder:
         self._enter(self.rung)
 
     def _enter(self, rung: Rung) -> None:
+        self._prefixes = self._prefixes if rung is SHARED else None
         self.rung, self._executor.losses.is_of_the_batch = rung, rung is AS_GIVEN
         self._check = Check(self._executor, self._inner) if self._checks and rung is not ALONE else None
 
@@ -145,6 +152,8 @@ class Ladder:
                     self._check.compare_alone(batch, [rows], [position])
             elif self._parts:
                 self._start(self._parts.popleft())
+            elif self._given and (budget := self._given[0].budget) is not None:
+                self._share(self._given.popleft(), budget)
             elif self._given:
                 self._parts.extend(
                     part for batch in self.rung.split(self._given.popleft()) for part in self._apart(batch)
@@ -152,6 +161,19 @@ class Ladder:
             else:
                 return False
         return True
+
+    def _share(self, batch: PreparedBatch, budget: Budget) -> None:
+        can_run = np.zeros(len(batch), bool) if self._prefixes is None else self._prefixes.can_run(batch)
+        if not can_run.all():
+            others = batch.take(np.flatnonzero(~can_run).tolist()) if can_run.any() else batch
+            self._given.extendleft(reversed(others.within(budget)))
+        if self._prefixes is not None and can_run.any():
+            own = batch if can_run.all() else replace(batch.take(np.flatnonzero(can_run).tolist()), budget=budget)
+            self._given.appendleft(own)  # If it fails, it is taken back as a whole.
+            self._ready.extend(self._inner.finished(wait=True))
+            self._prefixes.submit(own)
+            self._ready.extend(self._prefixes.finished(wait=True))
+            self._pending.add(self._given.popleft())
 
     def _require_whole(self, batch: PreparedBatch, rows: Rows) -> None:
         if self.rung is AS_GIVEN and len(rows.row_ids) < len(batch):
@@ -183,6 +205,13 @@ class Ladder:
 
     def _fall(self, error: CannotBatchError | UnknownAxisError) -> None:
         unfinished, options = self._take_back(), self._executor.options
+        if isinstance(error, NotSharedError):
+            self._given.extend(unfinished)
+            self.doubts_earlier_rows |= error.is_wrong
+            self._enter(self._unshared)
+            if error.is_wrong or options.share:
+                warn(f"prefixes are not shared, and every row is computed in full: {error}.")
+            return
         if isinstance(error, UnknownAxisError):
             if self.rung in (ALONE, AS_GIVEN) or (options.takes_axes and self._executor.collator.is_ours):
                 raise error
@@ -200,5 +229,5 @@ class Ladder:
                 error = coupled
         self._given.extend(unfinished)
         self.doubts_earlier_rows |= isinstance(error, (ChangedError, CoupledLossError))
-        lower = AS_GIVEN if isinstance(error, CoupledLossError) else RUNGS[RUNGS.index(self.rung) + 1]
+        lower = AS_GIVEN if isinstance(error, CoupledLossError) else RUNGS[RUNGS.index(self.plain_rung) + 1]
         self.go_down((ALONE if error.needs_alone else lower).name, str(error))

@@ -9,21 +9,33 @@ from typing import Any, NamedTuple
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.batching.placement import Placement
 from batchloom.core.compare import agree
 from batchloom.core.errors import BatchError, option, phrase, require_positive
 from batchloom.core.model import ModelInfo
-from batchloom.running.executors.base import Logits
+from batchloom.running.executors.assembly import Returned
+from batchloom.running.executors.base import Logits, Rows
 from batchloom.running.executors.device import Transfer
 from batchloom.running.executors.forward import ForwardExecutor, note_logits
-from batchloom.running.executors.vocabulary_head import HeadDiffersError, own_positions, run_without_head
+from batchloom.running.executors.model_call import ModelCall, requests_for
+from batchloom.running.executors.vocabulary_head import Head, HeadDiffersError, TargetScores, own_positions
 from batchloom.running.inputs.collators import CollatorInfo
-from batchloom.running.options import Options, Step
-from batchloom.running.scoring.loss import LOSS_NAMES, Terms, log_normaliser, log_probabilities, loss_terms, row_loss
-from batchloom.running.unbatch.outputs import named_outputs
+from batchloom.running.inputs.prepared import PreparedBatch
+from batchloom.running.options import Options
+from batchloom.running.scoring.loss import (
+    GREEDY,
+    LOSS_NAMES,
+    MISSES,
+    Terms,
+    log_normaliser,
+    log_probabilities,
+    loss_terms,
+    row_loss,
+)
+from batchloom.running.unbatch.outputs import CACHE_NAMES, named_outputs
 
 _TRIAL_TOKENS = 16
 
@@ -31,12 +43,14 @@ _TRIAL_TOKENS = 16
 class LanguageExecutor(ForwardExecutor):
     """Where the logits are not needed, it runs the vocabulary head on the scored positions only."""
 
+    step: ModelCall
+
     def __init__(
-        self, model: ModelInfo, collator: CollatorInfo, options: Options, step: Step, transfer: Transfer
+        self, model: ModelInfo, collator: CollatorInfo, options: Options, step: ModelCall, transfer: Transfer
     ) -> None:
         super().__init__(model, collator, options, step, transfer)
-        self._objective: Objective = collator.objective
-        self.window = _window_size(model, self._objective, options.context, options.stride)
+        self.objective: Objective = collator.objective
+        self.window = _window_size(model, self.objective, options.context, options.stride)
         needs_all = options.wants_scores or options.keep is None
         self._kept = None if needs_all else {name.partition(".")[0] for name in options.keep or ()}
         # Hooks would make a compiled model compile again for every batch.
@@ -44,18 +58,43 @@ class LanguageExecutor(ForwardExecutor):
             model.head is not None and not model.is_compiled and not needs_all and "logits" not in (self._kept or ())
         )
         self._slices_head: bool | None = None if may_slice else False
+        self._finds_misses = GREEDY in options.names
+        self.head = Head(model, self._finds_misses)
+
+    # For the executor that shares prefixes.
+
+    @property
+    def needs_only_scores(self) -> bool:
+        kept = self._kept or set()
+        return self._slices_head is not False and kept.isdisjoint(CACHE_NAMES) and not requests_for(self.model, kept)
+
+    def needs_only_tokens(self, fields: set[str]) -> bool:
+        """Whether the model takes no other of these fields, and all that is kept is among them or is a score."""
+        own = {IDS, MASK, LABELS}
+        roots = {name.partition(".")[0] for name in fields} | {*self.collator.fields}
+        return not any(map(self.step.passes, fields - own)) and (self._kept or set()) <= {*LOSS_NAMES, *own, *roots}
+
+    def slices_head(self, row: PreparedBatch) -> bool:
+        if self._slices_head is None:
+            self._slices_head = self._try_sliced_head(self.transfer.to_device(row.inputs()))
+        return bool(self._slices_head)
+
+    def rows_of(self, batch: PreparedBatch, terms: Terms) -> Rows:
+        return self._finish(batch, lambda: Returned({}, {}, {}, [], terms))
+
+    # Running a batch.
 
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:
         if LABELS not in batch:
             return super().call(batch, logits)[0], {}
-        with self._kernels():
+        with self.kernels():
             if self._slices_head is None:
                 self._slices_head = self._try_sliced_head(batch)
             if long_rows := self._long_rows(batch):
                 return {}, self._by_windows(batch, long_rows)
             try:
                 if self._slices_head:
-                    return self._sliced(batch, self._objective.targets(batch), logits)
+                    return self._sliced(batch, self.objective.targets(batch), logits)
             except HeadDiffersError:
                 self._slices_head = False
         if logits:
@@ -86,24 +125,38 @@ class LanguageExecutor(ForwardExecutor):
             if logits is not None:  # The head's input stands in for the logits, which are never made.
                 hook = self.model.head.register_forward_pre_hook(lambda _, states: note_logits(states, batch, logits))
                 hooks.enter_context(hook)
-            outputs, losses = run_without_head(self.model.head, lambda: self._unlabelled(batch), targets)
-        return outputs, {self._objective.loss_form: (losses, targets != IGNORE)}
+            outputs, states = self.head.inputs(lambda: self._unlabelled(batch))
+        states, scored = own_positions(states, targets), targets != IGNORE
+        if states.shape[:-1] != targets.shape:
+            raise HeadDiffersError
+        return outputs, self.terms(self.head.scores(states[scored.to(states.device)], targets[scored]), scored)
+
+    def terms(self, scores: TargetScores, scored: torch.Tensor) -> Terms:
+        """The scores of the targets, each in its place."""
+
+        def placed(values: torch.Tensor) -> torch.Tensor:
+            everywhere = torch.zeros(scored.shape, dtype=values.dtype, device=scored.device)
+            everywhere[scored] = values.to(scored.device)
+            return everywhere
+
+        terms: Terms = {self.objective.loss_form: (placed(scores.losses), scored)}
+        return terms | ({} if scores.misses is None else {MISSES: placed(scores.misses)})
 
     def _try_sliced_head(self, batch: Batch) -> bool | None:
         """Whether the sliced head gives the plain forward's loss on a few tokens; `None` if none is scored here."""
         rows = (batch.select([position], multiple_of=1) for position in range(batch.num_rows))
-        row = next((row for row in rows if (self._objective.targets(row) != IGNORE).any()), None)
+        row = next((row for row in rows if (self.objective.targets(row) != IGNORE).any()), None)
         if row is None:
             return None
-        first = int((self._objective.targets(row) != IGNORE).nonzero()[0, 1])
+        first = int((self.objective.targets(row) != IGNORE).nonzero()[0, 1])
         places = range(max(first - _TRIAL_TOKENS // 2, 0), row[LABELS].shape[1])[:_TRIAL_TOKENS]
-        trial = crop(row, list(places), self._objective.has_decoder)
+        trial = crop(row, list(places), self.objective.has_decoder)
         to_cpu = Transfer(torch.device("cpu"), None).to_cpu
         try:
             outputs = named_outputs(self._without_balancing(self.step(self.model.model, trial)))
-            terms = loss_terms(outputs, outputs, trial, None, self._objective, self.model.shifts_labels)
+            terms = loss_terms(outputs, outputs, trial, None, self.objective, self.model.shifts_labels)
             plain = row_loss(to_cpu(terms)(), trial)
-            sliced = row_loss(to_cpu(self._sliced(trial, self._objective.targets(trial))[1])(), trial)
+            sliced = row_loss(to_cpu(self._sliced(trial, self.objective.targets(trial))[1])(), trial)
         except Exception:  # Whatever is wrong with the model or the rows will show on the plain path.
             return False
         if plain is None or sliced is None or plain.form != sliced.form:
@@ -124,34 +177,42 @@ class LanguageExecutor(ForwardExecutor):
                 position=long_rows[0],
             )
         losses = torch.zeros(len(lengths), max(lengths), device=batch[IDS].device)
-        counts = torch.zeros_like(losses, dtype=torch.bool)
+        counts, misses = (torch.zeros_like(losses, dtype=torch.bool) for _ in range(2))
         for position, length in enumerate(lengths):
             row = batch.select([position], multiple_of=1)
-            targets = self._objective.targets(row)
+            targets = self.objective.targets(row)
             counts[position, :length] = targets[0] != IGNORE
-            if self._objective.shift:
+            if self.objective.shift:
                 windows = causal_windows(length, context, stride)
             else:
-                special_ids = getattr(self._objective, "special_ids", None) or ()
-                special_ids = set(special_ids) - {getattr(self._objective, "mask_id", None)}
+                special_ids = getattr(self.objective, "special_ids", None) or ()
+                special_ids = set(special_ids) - {getattr(self.objective, "mask_id", None)}
                 windows = masked_windows(row[IDS][0].tolist(), context, stride, special_ids)
             for seen, scored in windows if length else ():
                 index = torch.tensor(seen, device=targets.device)
                 here = torch.where((index >= scored.start) & (index < scored.stop), targets[:, index], IGNORE)
                 if (here != IGNORE).any():
-                    found = self._window_losses(crop(row, seen), here)
-                    losses[position, index] += torch.where(here != IGNORE, found, 0)[0].to(losses.dtype)
-        return {self._objective.loss_form: (losses, counts)}
+                    terms = self._token_terms(crop(row, seen), here)
+                    losses[position, index] += terms[self.objective.loss_form][0][0].to(losses.dtype)
+                    if self._finds_misses:
+                        misses[position, index] |= terms[MISSES][0]
+        return {self.objective.loss_form: (losses, counts)} | ({MISSES: misses} if self._finds_misses else {})
 
-    def _window_losses(self, window: Batch, targets: torch.Tensor) -> torch.Tensor:
+    def _token_terms(self, batch: Batch, targets: torch.Tensor, noted: dict[int, Logits] | None = None) -> Terms:
+        """The terms for these targets, whatever the model's own loss is."""
         if self._slices_head:
             try:
-                return self._sliced(window, targets)[1][self._objective.loss_form][0]  # type: ignore[no-any-return]
+                return self._sliced(batch, targets, noted)[1]
             except HeadDiffersError:
                 self._slices_head = False
-        outputs = self._unlabelled(window)
+        outputs, scored = self._unlabelled(batch), targets != IGNORE
         logits = own_positions(outputs["logits"] if "logits" in outputs else next(iter(outputs.values())), targets)
-        return -log_probabilities(logits, targets, log_normaliser(logits))
+        if noted is not None:
+            noted.clear()
+            note_logits(logits, batch, noted)
+        losses = -log_probabilities(logits, targets, log_normaliser(logits))
+        misses = (logits.argmax(-1) != targets)[scored] if self._finds_misses else None
+        return self.terms(TargetScores(losses[scored], misses), scored)
 
 
 def _window_size(

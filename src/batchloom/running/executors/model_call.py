@@ -48,6 +48,9 @@ class ModelCall:
         if is_stock and config_value(inner, "return_dict") is False:
             self._options["return_dict"] = True
 
+    def names(self, name: str) -> bool:
+        return name in self._named
+
     def passes(self, name: str) -> bool:
         return self._takes_all or name in self._accepted
 

@@ -15,10 +15,12 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.column import collecting_rounded_fields, report_rounding
 from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, MASK
 from batchloom.batching.packing import PACK_ITEMS
+from batchloom.batching.placement import round_up
 from batchloom.batching.reading import ARROW_TABLES, Rows, as_objects, own_copy
 from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, is_under, name_of, walk
 from batchloom.loading.fetching import CollateWithIds, Fetched
+from batchloom.loading.plan import Budget
 from batchloom.loading.sources import IndexedRows
 from batchloom.results.chunk import Cells, as_cells, take_cells
 from batchloom.running.inputs.adoption import AdoptedBatch, adopt, as_given, columns_of, is_fully_placed
@@ -125,6 +127,7 @@ class PreparedBatch:
         failure: What another collator raised, in place of a batch.
         rounded: The same rows as the collator pads them, for a model that fails on them without that padding.
         packed: The pack that these padded rows came out of.
+        budget: It was planned for sharing prefixes. To run in another way, it must first be cut to this.
         is_alone: It is one row, with no more padding than the model needs, so its results are right by definition.
         is_checked: Its results will be compared with others, so the executor notes its logits too.
     """
@@ -136,6 +139,7 @@ class PreparedBatch:
     failure: Exception | None = None
     rounded: PreparedBatch | None = None
     packed: PreparedBatch | None = None
+    budget: Budget | None = None
     is_alone: bool = False
     is_checked: bool = False
 
@@ -193,6 +197,14 @@ class PreparedBatch:
             part = replace(part, batch=bare, rounded=part if BatchAxes(bare).widths != part.axes.widths else None)
         part.is_alone = len(part) == 1
         return part
+
+    def within(self, budget: Budget) -> list[PreparedBatch]:
+        """Rows of tokens in batches of like lengths."""
+        tokens = self.axes.placements[IDS,]
+        lengths = round_up(tokens.layout.shapes[:, 0], tokens.multiple)
+        order = np.argsort(-lengths, kind="stable")
+        bounds = budget.cut(np.column_stack([np.ones_like(order), lengths[order]]))
+        return [self.take(part.tolist()) for part in np.split(order, bounds[1:-1])]
 
     def shapes(self) -> list[Hashable]:
         """For each row, a key that only rows of the same shapes share."""

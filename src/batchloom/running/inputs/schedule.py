@@ -19,6 +19,7 @@ from batchloom.loading.pass_checks import PassChecks
 from batchloom.loading.plan import Budget, Job, Plan, Window
 from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import IndexedRows, Source, Stream
+from batchloom.running.inputs.families import Families
 from batchloom.running.inputs.prepared import Origin, PreparedBatch, Preparer
 from batchloom.running.inputs.recording import RecordedStream, Recording
 from batchloom.running.inputs.sharing import Sharing
@@ -76,6 +77,7 @@ class Schedule:
             window=window_rows,
         )
         self._sharing = Sharing(self._plan, lockstep, sharded, window_rows) if lockstep.ranks.size > 1 else None
+        self.families: Families | None = None  # Set where prefixes can be shared.
         self._recording = Recording()
         self._checks = self._checks_before = PassChecks(self._collator)
         self._fetcher, self._jobs = RowFetcher(source), _Jobs()
@@ -103,7 +105,7 @@ class Schedule:
 
     def keep_input_order(self) -> None:
         """From now on, batches are those of a plain `DataLoader`."""
-        self._plan.sort, self._plan.order = False, "input"
+        self._plan.sort, self._plan.order, self.families = False, "input", None
 
     def sample(self) -> PreparedBatch:
         """A few rows at even steps through the data, or through a stream's window, as one batch."""
@@ -129,12 +131,29 @@ class Schedule:
     def batches(self, window: Window, done: Bools | None) -> Iterator[PreparedBatch]:
         """This rank's batches, without the rows that are `done`. The others meet in the batches of an unbroken run."""
         wanted = None if done is None else ~(done.take(window.ids, mode="clip") & (window.ids < len(done)))
-        groups = self._groups(window, wanted)
+        shared, left = self._shared_groups(window, wanted)
+        groups = self._groups(window, wanted, left)
         if self._sharing is not None:
             groups = self._sharing.own(groups, window.sizes)
         self._checks = copy.deepcopy(self._checks_before)  # A window may run twice, and its rows count once.
-        batches = map(self._checked, self._prepared(window, groups, in_workers=self._loader is not None))
-        return itertools.chain.from_iterable(map(self._within_budget, batches))
+        batches = map(self._checked, self._prepared(window, [*shared, *groups], in_workers=self._loader is not None))
+        return itertools.chain(
+            map(self._for_sharing, itertools.islice(batches, len(shared))),
+            itertools.chain.from_iterable(map(self._within_budget, batches)),
+        )
+
+    def _shared_groups(self, window: Window, wanted: Bools | None) -> tuple[list[Ints], Ints | None]:
+        """This rank's batches that share prefixes, and the places of the rows that are left, unless all are."""
+        if self.families is None or not len(window.ids):
+            return [], None
+        source: Any = self.source if window.held is None else window.held
+        places = np.arange(len(window.ids)) if wanted is None else np.flatnonzero(wanted)
+        rank, ranks = (0, 1) if self.sharded else (self._lockstep.ranks.rank, self._lockstep.ranks.size)
+        return self.families.plan(source, window, places, self._plan.chosen_budget(), rank, ranks)
+
+    def _for_sharing(self, batch: PreparedBatch) -> PreparedBatch:
+        batch.budget = self._plan.chosen_budget()
+        return batch
 
     def _checked(self, batch: PreparedBatch) -> PreparedBatch:
         self._checks.see(batch.batch)
@@ -160,8 +179,9 @@ class Schedule:
                 break
         return found
 
-    def _groups(self, window: Window, wanted: Bools | None) -> list[Ints]:
-        groups = self._plan.group(window.sizes) if len(window.ids) else []
+    def _groups(self, window: Window, wanted: Bools | None, among: Ints | None = None) -> list[Ints]:
+        among = np.arange(len(window.ids)) if among is None else among
+        groups = [among[places] for places in self._plan.group(window.sizes[among])] if len(among) else []
         return groups if wanted is None else [rest for places in groups if len(rest := places[wanted[places]])]
 
     def _prepared(self, window: Window, groups: list[Ints], in_workers: bool) -> Iterator[PreparedBatch]:

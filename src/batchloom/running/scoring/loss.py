@@ -31,14 +31,17 @@ _IN_A_PACK = "A pack holds its rows end to end; each starts where position_ids i
 _SLICE_ELEMENTS = 2**22
 _MOST_ROUNDING = 5e-4
 _LOGITS_SEEN, _LEAST_SCALE = 64, 0.5
-LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs")
+GREEDY = "is_greedy"
+LOSS_NAMES = ("loss", "loss_weight", "log_prob", "token_log_probs", GREEDY)
 NEXT_TOKEN = CausalLM.loss_form
 OWN, GIVEN, REPLAYED, OF_THE_BATCH = "own", "given", "replayed", "of the batch"
+# Among the terms: the scored positions at which the model finds another token likelier than the target.
+MISSES = "misses"
 _SCORED, _SOME_LOGITS = "scored", "some logits"
 # A model's own loss may not be the objective's: BART's causal model expects labels that are shifted already, and a
 # tuned prompt predicts a row's first token too.
 _OTHER_TARGETS = "cross-entropy of other targets"
-_NO_FORMULAS = (OWN, REPLAYED, _SCORED, _SOME_LOGITS)
+_NO_FORMULAS = (OWN, REPLAYED, MISSES, _SCORED, _SOME_LOGITS)
 
 
 def loss_terms(
@@ -48,6 +51,7 @@ def loss_terms(
     function: LossFunction | None,
     objective: Any,
     shifts: bool = False,
+    finds_misses: bool = False,
 ) -> Terms:
     """On the device, without waiting for it: the model's own loss, and each known loss that the shapes allow."""
     if function is not None:
@@ -80,6 +84,8 @@ def loss_terms(
         elif logits.shape[:-1] == declared.shape:
             form, normaliser = getattr(objective, "loss_form", "cross-entropy"), log_normaliser(logits)
             terms[form] = -log_probabilities(logits, declared.to(logits.device), normaliser), real
+            if finds_misses:
+                terms[MISSES] = real & (logits.argmax(-1) != declared.to(logits.device))
             if own is not None and form == NEXT_TOKEN:
                 targets = shifted(labels.long(), has_prompt)
                 terms[_OTHER_TARGETS] = -log_probabilities(logits, targets, normaliser), targets != IGNORE
@@ -191,6 +197,7 @@ class RowLoss(NamedTuple):
     weights: torch.Tensor
     form: str | None
     by_position: tuple[torch.Tensor, torch.Tensor] | None = None  # Each position's loss, and whether it counts.
+    misses: torch.Tensor | None = None
 
     def evenly(self, weight: float) -> RowLoss:
         """With the same weight for every row that has a loss."""
@@ -224,7 +231,8 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
     if batch.packing is not None:
         terms = map_leaves(lambda _, leaf: _unpacked(leaf, batch), terms)
     own = terms.get(OWN)
-    known = [_by_row(term[0], term[1], form) for form, term in terms.items() if form not in _NO_FORMULAS]
+    formulas = ((form, term) for form, term in terms.items() if form not in _NO_FORMULAS)
+    known = [_by_row(term[0], term[1], form)._replace(misses=terms.get(MISSES)) for form, term in formulas]
     if own is None:
         return known[0]
     if own.numel() == 1 and (own.ndim == 0 or batch.num_rows > 1 or known):
@@ -308,6 +316,8 @@ def loss_column(name: str, loss: RowLoss) -> Ragged | None:
     if loss.by_position is None or loss.form not in ("cross-entropy", NEXT_TOKEN):
         return None
     losses, counts = (part.reshape(len(loss.sums), -1) for part in loss.by_position)
+    if name == GREEDY:
+        return None if loss.misses is None else Ragged(~loss.misses.reshape(counts.shape).any(1) & counts.any(1), rows)
     if name == "log_prob":
         return Ragged(0 - torch.where(counts, losses.double(), 0).sum(1), rows)
     return Ragged(-losses[counts].float(), Layout(counts.sum(1, keepdim=True).numpy()))

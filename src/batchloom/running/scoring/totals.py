@@ -1,4 +1,4 @@
-"""The totals of an evaluation: loss, padding and batches."""
+"""The totals of an evaluation: loss, right choices, tokens, padding and batches."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from batchloom.batching.names import IDS
 from batchloom.core.errors import count, dataset_row, option, warn
+from batchloom.core.layout import Array, Ints
 from batchloom.running.scoring.loss import NEXT_TOKEN, RowLoss
 from batchloom.running.unbatch.axes import BatchAxes
 
@@ -37,6 +40,16 @@ class Totals:
     first_nonfinite_rows: list[int] = field(default_factory=list)
     unscored_rows: int = 0
     first_unscored_rows: list[int] = field(default_factory=list)
+    # Rows that ran as a tree of prefixes, and the tokens that were not computed, less those of the tree's checks.
+    shared_rows: int = 0
+    saved_tokens: int = 0
+    # Of rows of choices: those that have a label and those that got it right, by log-probability and by its mean
+    # over the characters. The sum of the log-probabilities tells a resumed run whether its model is the same.
+    labelled: int = 0
+    right: int = 0
+    labelled_with_text: int = 0
+    right_by_character: int = 0
+    log_prob_sum: float | Fraction = 0
 
     @classmethod
     def of(
@@ -65,6 +78,18 @@ class Totals:
     def note_unscored(self, row_ids: list[int]) -> None:
         self.unscored_rows, self.first_unscored_rows = len(row_ids), sorted(row_ids)[:_ROWS_NAMED]
 
+    def note_choices(self, row_ids: list[int], scores: Array, labels: Ints, lengths: list[list[int] | None]) -> None:
+        """`scores` is padded with minus infinity, and a row without a label has -1."""
+        broken = np.compress(np.isnan(scores).any(1), row_ids).tolist()
+        self.nonfinite_rows, self.first_nonfinite_rows = len(broken), sorted(broken)[:_ROWS_NAMED]
+        self.log_prob_sum = float(scores[np.isfinite(scores)].sum())
+        self.labelled, self.right = int((labels >= 0).sum()), int((scores.argmax(1) == labels).sum())
+        for own, label, characters in zip(scores, labels, lengths, strict=True):
+            if label >= 0 and characters is not None:
+                self.labelled_with_text += 1
+                with np.errstate(divide="ignore", invalid="ignore"):
+                    self.right_by_character += int((own[: len(characters)] / characters).argmax() == label)
+
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value}
 
@@ -77,6 +102,10 @@ class Totals:
         self.first_unscored_rows = sorted(self.first_unscored_rows)[:_ROWS_NAMED]
 
     def metrics(self) -> dict[str, Any]:
+        if self.labelled:
+            right = {"accuracy": self.right}
+            right |= {"accuracy_norm": self.right_by_character} if self.labelled_with_text == self.labelled else {}
+            return {name: math.nan if self.nonfinite_rows else rows / self.labelled for name, rows in right.items()}
         if self.loss_weight == 0:
             return {"loss": math.nan} if self.nonfinite_rows else {}
         loss = float(self.loss_sum / self.loss_weight)
@@ -84,8 +113,9 @@ class Totals:
             return {"loss": loss}
         return {"loss": loss, "perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)}
 
-    def stats(self, window: tuple[int, int] | None) -> dict[str, Any]:
-        return {
+    def stats(self, window: tuple[int, int] | None, scores_language: bool) -> dict[str, Any]:
+        tokens = {"tokens": self.real_positions, "computed_tokens": self.real_positions - self.saved_tokens}
+        return (tokens if scores_language else {}) | {
             "batches": self.batches,
             "padding": 1 - self.real_positions / self.positions if self.positions else 0.0,
             "truncated_rows": self.truncated_rows,
@@ -103,8 +133,9 @@ class Totals:
                 f"Choose another with {option('stride')}."
             )
         if self.nonfinite_rows:
+            what = "a choice's log_prob" if self.log_prob_sum or self.labelled else "the loss"
             warn(
-                f"the loss is NaN or infinite for {_named(self.first_nonfinite_rows, self.nonfinite_rows)}, and so the "
+                f"{what} is NaN or infinite for {_named(self.first_nonfinite_rows, self.nonfinite_rows)}, and so the "
                 "total is too. Check those rows' inputs and labels."
             )
         if self.unscored_rows:
