@@ -18,6 +18,7 @@ from batchloom.core.layout import Ints
 from batchloom.core.model import ModelInfo, config_value, parameters_of
 from batchloom.core.tree import name_of
 from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.options import Options
 
 _PICTURE = "pixel_values"
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -37,7 +38,7 @@ class ModelInputs:
         self._named = parameters_of(type(info.inner).forward)[0] if self._is_stock else {}
         self._call: ModelCall | None = None
         with suppress(TypeError, ValueError):  # A scripted module may have no signature.
-            self._call = None if self._is_stock else ModelCall(info, (), wants_loss=True)
+            self._call = None if self._is_stock else ModelCall(info, Options())
         self._lacks_pad_id = batch_size > 1 and info.reads_pad_id and info.pad_id is None
         self._is_seq2seq = info.is_encoder_decoder and info.head is not None
         self._has_position_table = not any(config_value(model, name) for name in ("rope_parameters", "rope_theta"))
