@@ -180,6 +180,7 @@ def test_a_state_resumes_with_the_windows_that_it_was_saved_with(is_limited):
     whole, state = [batch.row_ids for batch in first], {**first.state_dict(), "batches_done": 5}
     if not is_limited:  # As the first release saved it.
         del state["plan"]["window_bytes"]
+        state["version"] = 1
     second = bl.loader(Pictures(), batch_size=8, shuffle=True)
     second.load_state_dict(state)
     assert [batch.row_ids for batch in second] == whole[5:]

@@ -120,7 +120,7 @@ MUTATIONS = {
     ),
     "ladder: earlier rows are not redone": (
         "running/executors/ladder.py",
-        "|= isinstance(error, ChangedError)",
+        "|= isinstance(error, (ChangedError, CoupledLossError))",
         "|= False",
         "running/test_ladder.py::test_a_late_failure_redoes_the_earlier_rows_their_totals_and_their_metrics",
     ),

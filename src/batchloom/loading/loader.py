@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchloom.batching.collator import Collator
-from batchloom.core.errors import BatchError, require_positive
+from batchloom.core.errors import BatchError, require_positive, warn
 from batchloom.distributed.agreement import differences
+from batchloom.loading import version_1
 from batchloom.loading.digest import digest_sample
 from batchloom.loading.fetching import CollateWithIds, RowFetcher, informed
 from batchloom.loading.pass_checks import PassChecks
@@ -21,10 +22,10 @@ from batchloom.loading.passes import Pass, Place
 from batchloom.loading.plan import Budget, Job, Plan
 from batchloom.loading.sharding import Sharding
 from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
-from batchloom.loading.sources import IndexedRows, open_source
+from batchloom.loading.sources import IndexedRows, Stream, open_source
 from batchloom.loading.stream_marks import NO_MARKS, other_data
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 def loader(
@@ -100,16 +101,20 @@ class _BatchSampler:
             self._counts = {self.epoch: sum(1 for _ in Pass(self.plan, self.epoch, share, Place()).jobs)}
         return unshared if share.ranks == 1 else self._counts[self.epoch]
 
-    def describe(self) -> dict[str, Any]:
+    def follow(self, plan: Plan) -> None:
+        if plan is not self.plan:
+            self.plan, self._counts = plan, {}
+
+    def describe(self, plan: Plan) -> dict[str, Any]:
         share = self.sharding.share
-        return {**self.plan.describe(), "ranks": share.ranks, **({"parts": True} if share.is_part else {})}
+        return {**plan.describe(), "ranks": share.ranks, **({"parts": True} if share.is_part else {})}
 
 
 class Loader(DataLoader[Any]):
     """What `loader` returns."""
 
     def __init__(self, plan: Plan, collator: Callable[[Any], Any], sharding: Sharding, **options: Any) -> None:
-        self.collator, self._sharding, self._options = collator, sharding, options
+        self.collator, self._plan, self._sharding, self._options = collator, plan, sharding, options
         self._jobs, self._fetcher = _BatchSampler(plan, sharding), RowFetcher(plan.source)
         self._place = self._resume_from = Place()
         self._end: Place | None = None  # Where the last pass that was read to its end stopped.
@@ -195,6 +200,9 @@ class Loader(DataLoader[Any]):
         if epoch != self._jobs.epoch:
             self._jobs.epoch, self._place, self._resume_from = int(epoch), Place(), Place()
             self._seed_workers()
+            # Other data keeps a plan of version 1, since schedules and trainers count on the loader's length.
+            if isinstance(self._plan.source, Stream):
+                self._jobs.follow(self._plan)
         for part in (self.collator, self._jobs.plan.source):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -211,36 +219,42 @@ class Loader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """Where this loader is, as plain JSON values."""
         return {
-            "version": STATE_VERSION,
+            "version": STATE_VERSION if self._jobs.plan is self._plan else 1,
             "epoch": self._jobs.epoch,
             "batches_done": self._place.batches,
-            "plan": self._jobs.describe(),
+            "plan": self._jobs.describe(self._jobs.plan),
             "data": dict(self._digest_data()),
             "stream": copy.deepcopy(self._place.marks),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from the batch after the last one that the saved loader handed over."""
-        if state.get("version") != STATE_VERSION:
+        if state.get("version") not in (1, STATE_VERSION):
             raise BatchError(
-                f"this is not a loader state of version {STATE_VERSION}: its version is {state.get('version')!r}. "
+                f"this is not a loader state of version 1 or {STATE_VERSION}: its version is {state.get('version')!r}. "
                 "If a newer batchloom wrote it, upgrade."
             )
-        self._jobs.plan.keep_windows_of(state["plan"])
         self._sharding.compare()
-        here, done = self._jobs.describe(), state["batches_done"]
-        changes = [
-            f"{name} was {saved!r} and is {here.get(name)!r}"
-            for name, saved in {"parts": None, **state["plan"]}.items()
-            if saved != here.get(name)
-        ]
-        if changes:
+        plan, done, is_stream = self._plan, state["batches_done"], isinstance(self._plan.source, Stream)
+        if state["version"] == 1 and (is_stream or self._changes(state["plan"], plan)):
+            plan = version_1.plan_like(plan)
+        if changes := self._changes(state["plan"], plan):
             raise BatchError(
                 f"the state is of a loader with other batches, so rows would be lost or repeated: "
                 f"{'; '.join(changes)}. Use the same data and options."
             )
         if done and (names := list(differences([state.get("data", {}), self._digest_data()]))):
             raise other_data(f"the rows differ in {names}")
+        if plan is not self._plan and not is_stream:
+            warn(
+                "the state is from an earlier batchloom, which measured these rows wrongly. This loader keeps its "
+                "batches, which may not fit max_tokens. A new loader that loads no state has the right ones."
+            )
         self.set_epoch(state["epoch"])
+        self._jobs.follow(plan)
         self._place = self._resume_from = Place(done, state.get("stream", NO_MARKS) if done else NO_MARKS)
         self._seed_workers()
+
+    def _changes(self, saved: Mapping[str, Any], plan: Plan) -> list[str]:
+        here, saved = self._jobs.describe(plan), {"parts": None, **saved}
+        return [f"{name} was {was!r} and is {here.get(name)!r}" for name, was in saved.items() if was != here.get(name)]

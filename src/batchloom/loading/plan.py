@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -167,10 +167,6 @@ class Plan:
         else:
             described["window_bytes"] = self.window_bytes
         return described
-
-    def keep_windows_of(self, described: Mapping[str, Any]) -> None:
-        """An earlier plan's batches come again only from its windows, which may have had no limit in bytes."""
-        self.window_bytes = described.get("window_bytes")
 
     @property
     def max_tokens(self) -> int | None:

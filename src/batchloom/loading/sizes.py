@@ -51,7 +51,7 @@ class RowSizer:
         )
         if getattr(collator, "padding", None) == "max_length":  # A stock collator that pads every row to one width.
             self.multiple = collator.max_length or collator.tokenizer.model_max_length
-        self._lengths = lengths
+        self.lengths = lengths
         self._is_listed = not (lengths is None or isinstance(lengths, str) or callable(lengths))
         self.dtype: Any = np.int64 if lengths is None else np.float64
         self._takes_mappings_only = isinstance(collator, Collator)
@@ -66,13 +66,13 @@ class RowSizer:
 
         With `collate`, a collator that may make more tokens than the rows hold is called to find out.
         """
-        if self._is_listed and first_id + stop - start > len(listed := self._lengths):  # type: ignore[arg-type]
+        if self._is_listed and first_id + stop - start > len(listed := self.lengths):  # type: ignore[arg-type]
             raise BatchError(f"lengths= has {len(listed)} entries, but the data has more rows.")  # type: ignore[arg-type]
         sizes = np.ones((stop - start, 2), self.dtype)
         for done in range(0, len(sizes), step := len(sizes) or 1 if self._is_listed else source.block_rows):
             try:
                 if self._is_listed:
-                    sizes[:, 1] = self._as_lengths(self._lengths[first_id : first_id + step])  # type: ignore[index]
+                    sizes[:, 1] = self._as_lengths(self.lengths[first_id : first_id + step])  # type: ignore[index]
                 else:
                     rows = source.span(start + done, min(start + done + step, stop))
                     sizes[done : done + step] = self._measure(rows, collate)
@@ -104,7 +104,7 @@ class RowSizer:
 
     def passes(self, batch: Any, max_tokens: int, num_rows: int | None = None) -> int | None:
         """The positions of a collated batch, if it has several rows and more positions than the budget allows."""
-        if self._lengths is not None or not isinstance(batch, Mapping):  # The user's lengths may count anything.
+        if self.lengths is not None or not isinstance(batch, Mapping):  # The user's lengths may count anything.
             return None
         num_rows = batch.known_num_rows if num_rows is None and isinstance(batch, Batch) else num_rows
         for sequences, length in self._collated_sizes(batch):
@@ -140,8 +140,8 @@ class RowSizer:
     def _measure(self, rows: Rows, collate: bool) -> Array:
         sizes = np.zeros((len(rows), 2), self.dtype)
         sizes[:, 0] = 1
-        if callable(self._lengths):
-            sizes[:, 1] = self._as_lengths(list(map(self._lengths, as_objects(rows))))
+        if callable(self.lengths):
+            sizes[:, 1] = self._as_lengths(list(map(self.lengths, as_objects(rows))))
             return sizes
         if self._takes_mappings_only or not isinstance(rows, list) or isinstance(rows[0], Mapping):
             columns = self._counted(dict(raw_columns(check_rows(rows), self._fields)))
@@ -152,9 +152,9 @@ class RowSizer:
 
     def _count(self, path: Path, values: Any, sizes: Array) -> None:
         """Raise the rows' sizes to those of one of their fields."""
-        shapes = _python_shapes(values) if isinstance(values, list) else _arrow_shapes(values)
+        shapes = shapes_of(values)
         if not shapes.shape[1]:
-            if self._lengths is not None:  # A column of lengths, or of texts or words.
+            if self.lengths is not None:  # A column of lengths, or of texts or words.
                 given = [len(value) if isinstance(value, (str, list)) else value for value in as_objects(values)]
                 if not (field_for(self._fields, path).optional and all(value is None for value in given)):
                     np.maximum(sizes[:, 1], self._as_lengths(given, name_of(path)), out=sizes[:, 1])
@@ -183,10 +183,10 @@ class RowSizer:
 
     def _counted(self, columns: dict[Path, Any]) -> dict[Path, Any]:
         """The token fields if there are any, and otherwise every field that may vary."""
-        if isinstance(self._lengths, str):
-            named = {path: values for path, values in columns.items() if is_under(path, self._lengths)}
+        if isinstance(self.lengths, str):
+            named = {path: values for path, values in columns.items() if is_under(path, self.lengths)}
             if not named:
-                raise BatchError(f"lengths= names {self._lengths!r}, but the rows have {list(map(name_of, columns))}.")
+                raise BatchError(f"lengths= names {self.lengths!r}, but the rows have {list(map(name_of, columns))}.")
             return named
         columns = {path: values for path, values in columns.items() if _may_vary(field_for(self._fields, path))}
         if any(path[-1] == IDS for path in columns):
@@ -254,6 +254,10 @@ def _spread(number: int, most: int) -> list[int]:
 
 def _may_vary(field: Field) -> bool:
     return not field.meta and (field.shape is None or None in field.shape or bool(field.vary))
+
+
+def shapes_of(values: Any) -> Ints:
+    return _python_shapes(values) if isinstance(values, list) else _arrow_shapes(values)
 
 
 def _python_shapes(values: list[Any]) -> Ints:

@@ -9,11 +9,12 @@ from contextlib import AbstractContextManager
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.results.results import Results
+from batchloom.running.executors.base import CoupledLossError
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.ladder import AS_GIVEN, Ladder
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.inputs.schedule import Schedule
-from batchloom.running.output.sinks import Sink
+from batchloom.running.output.sinks import BATCHING, Sink
 
 
 class NeedsBatchesError(BatchError):
@@ -26,13 +27,15 @@ class Loop:
     def __init__(self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep) -> None:
         self.ladder, self.progress = Ladder(executor, executor.options.check), list[Callable[[int], None]]()
         self._executor, self._sink, self._lockstep = executor, sink, lockstep
+        self._keeps_batches = False
 
     def run(self, schedule: Schedule, running: Callable[[], AbstractContextManager[None]]) -> Iterator[bool]:
         """It pauses after each batch and each window, and says whether the rows in the sink are final."""
         windows = schedule.windows()
-        window = next(windows, None)
+        window = first = next(windows, None)
         while window is not None:
             if self.ladder.rung is AS_GIVEN:
+                self._keep_batches()
                 schedule.keep_input_order()
             with running():
                 for batch in schedule.batches(window, self._sink.done):
@@ -44,10 +47,10 @@ class Loop:
                 self.drain()
             if self.end_window():
                 yield True
-                window = next(windows, None)
-            elif not self._sink.passes_rows_on:  # Otherwise only this window's rows can be taken back.
+                window, first = next(windows, None), None
+            elif window is not first and not self._sink.passes_rows_on:  # Otherwise this window's rows are all to redo.
                 windows = schedule.windows()
-                window = next(windows, None)
+                window = first = next(windows, None)
         self._executor.losses.join(self._lockstep.share)
         schedule.finish()
 
@@ -64,6 +67,7 @@ class Loop:
         while not self.is_in_doubt and (rows := next(self.ladder.finished(wait), None)) is not None:
             self._lockstep.doubts = self.ladder.doubts_earlier_rows
             if not self.is_in_doubt:
+                rows.chunk.notes[BATCHING] = self.ladder.rung.name
                 self._sink.add(rows.chunk)
                 self._lockstep.rows += len(rows.chunk.row_ids)
                 for hear in self.progress:
@@ -92,10 +96,12 @@ class Loop:
     def _keep_batches(self) -> None:
         if not self._executor.options.has_own_batches:
             raise NeedsBatchesError(
-                f"{self.ladder.reason}. Choose the batches with {option('batch_size')} and without "
+                f"{CoupledLossError()}. Choose the batches with {option('batch_size')} and without "
                 f"{option('max_tokens')}, or skip the loss with {option('loss', False)}."
             )
-        warn(f"{self.ladder.reason}, so {AS_GIVEN.cost}.")
+        if not self._keeps_batches:
+            self._keeps_batches = True
+            warn(f"{CoupledLossError()}, so {AS_GIVEN.cost}.")
 
     def _take_lowest_rung(self) -> None:
         for name, reason in self._lockstep.share((self.ladder.rung.name, self.ladder.reason)):
@@ -103,6 +109,8 @@ class Loop:
 
     def finish(self, started: float) -> Results:
         """After the last window: the results, with their metrics and stats."""
+        for name in filter(None, {self._executor.forced_rung, *self._sink.earlier_rungs()}):
+            self.ladder.go_down(name, None)
         self._take_lowest_rung()
         window, stride = self._executor.window, self._executor.options.stride
         results, totals = self._sink.collect()

@@ -129,7 +129,7 @@ class Run:
         if not sink.passes_rows_on and (loop.ladder.may_fail or sink.done is not None):
             schedule.allow_rereading()
         if isinstance(sink, OnDisk):
-            resume(sink, schedule, loop.ladder, self._running, lockstep.ranks.rank)
+            resume(sink, schedule, loop.ladder, self._executor, self._running, lockstep)
             if loop.end_window():  # Otherwise the stored rows failed their check, and the sink has started over.
                 sink.begin(sink.earlier["batching"])
         total = len(schedule.source) if isinstance(schedule.source, IndexedRows) else None

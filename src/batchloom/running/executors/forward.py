@@ -70,6 +70,7 @@ class ForwardExecutor:
 
     window: tuple[int, int] | None = None  # The context and the stride, if longer rows are scored in windows.
     growth = 0, 1  # How many tokens a row grows by, and how many copies of it are alive at once.
+    forced_rung: str | None = None  # The rung that `groups` amounts to, if it keeps all rows so far apart.
     sees_given_padding = True  # Whether the model gets a batch padded as it is, so that a check can pad a row itself.
 
     def groups(self, batch: PreparedBatch) -> Sequence[Hashable] | None:

@@ -17,6 +17,7 @@ from batchloom.core.model import ModelInfo, config_value, parameters_of, unwrap
 from batchloom.running.executors.base import Logits
 from batchloom.running.executors.device import Transfer
 from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.ladder import ALONE, EQUAL_SHAPES
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options
@@ -145,17 +146,24 @@ class Generate:
     def _samples_alone(self, model: Any) -> bool:
         return bool(self.setting(model, "do_sample")) and (self.copies(model) > 1 or bool(self.setting(model, "top_h")))
 
-    def group_keys(self, info: ModelInfo, batch: Batch) -> list[Hashable]:
-        """Rows generate together only where that cannot change what they generate."""
+    def forced_rung(self, info: ModelInfo) -> str | None:
+        """How the options make all rows run, if not padded."""
         model = info.inner
         if self._uses(model, _ONE_ROW_ONLY) or self._samples_alone(model):
+            return ALONE.name
+        reads = _READ_THE_INPUT if info.is_encoder_decoder else _READ_THE_INPUT | _READ_THE_PROMPT
+        return EQUAL_SHAPES.name if self._uses(model, reads) else None
+
+    def group_keys(self, info: ModelInfo, batch: Batch) -> list[Hashable]:
+        """Rows generate together only where that cannot change what they generate."""
+        if (rung := self.forced_rung(info)) == ALONE.name:
             return list(range(batch.num_rows))
         placed, is_seq2seq = batch.placements(), info.is_encoder_decoder
         lengths = {
             name: placed[name,][1].layout.shapes[:, 0].tolist() if (name,) in placed else [0] * batch.num_rows
             for name in (IDS, "decoder_input_ids")
         }
-        by_length = self._uses(model, _READ_THE_INPUT) or (not is_seq2seq and self._uses(model, _READ_THE_PROMPT))
+        by_length = rung == EQUAL_SHAPES.name
         # Alone, such a row may end in time; in a batch it would be carried on past the model's last position.
         room = None if is_seq2seq or info.context is None else info.context - self.max_new_tokens
         # A row that reaches the switch of a rotary scaling would take the others across it.
@@ -258,6 +266,7 @@ class GenerateExecutor(ForwardExecutor):
             step.tokenizer = collator.tokenizer
         super().__init__(model, collator, options, step, transfer)
         self.growth = step.max_new_tokens, step.copies(model.model)
+        self.forced_rung = step.forced_rung(model)
 
     def groups(self, batch: PreparedBatch) -> Sequence[Hashable] | None:
         others = super().groups(batch) or [None] * len(batch)

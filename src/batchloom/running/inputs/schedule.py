@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, option
 from batchloom.core.layout import Bools, Ints
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.fetching import Fetched, RowFetcher, informed
 from batchloom.loading.pass_checks import PassChecks
 from batchloom.loading.plan import Budget, Job, Plan, Window
 from batchloom.loading.sizes import RowSizer
-from batchloom.loading.sources import IndexedRows, Source, Stream
+from batchloom.loading.sources import IndexedRows, Source, Stream, as_items
 from batchloom.running.inputs.prepared import Origin, PreparedBatch, Preparer
 from batchloom.running.inputs.recording import RecordedStream, Recording
 from batchloom.running.inputs.sharing import Sharing
@@ -76,7 +76,7 @@ class Schedule:
             window=window_rows,
         )
         self._sharing = Sharing(self._plan, lockstep, sharded, window_rows) if lockstep.ranks.size > 1 else None
-        self._recording = Recording()
+        self._recording, self._is_recorded, self._may_read = Recording(), False, True
         self._checks = self._checks_before = PassChecks(self._collator)
         self._fetcher, self._jobs = RowFetcher(source), _Jobs()
         has_windows = self._sharing is not None or self._plan.window is not None
@@ -96,6 +96,7 @@ class Schedule:
         """Before the first window: let `windows` be called again, for a stream too."""
         if isinstance(self.source, Stream):
             self.read_through(RecordedStream(self.source, self._recording))
+            self._is_recorded = True
 
     def read_through(self, rows: Iterable[Any]) -> None:
         """Take a stream's rows from something that reads `source` and passes them on."""
@@ -114,6 +115,12 @@ class Schedule:
 
     def windows(self) -> Iterator[Window]:
         """From the first row on."""
+        if not self._may_read:  # Reading it again might go on from where it was, and lose the rows before.
+            raise BatchError(
+                "the rows so far must be computed again, but they came from a stream and were not set aside. "
+                f"Run again without {option('check', False)}, or pass a dataset that has a length."
+            )
+        self._may_read = isinstance(self.source, IndexedRows) or self._is_recorded
         self._checks = PassChecks(self._collator)
         for number, window in enumerate(self._windows()):
             if number:
@@ -147,18 +154,30 @@ class Schedule:
         halves = range(len(batch) // 2), range(len(batch) // 2, len(batch))
         return [part for half in halves for part in self._within_budget(batch.take(half))]
 
-    def batches_of(self, ids: Ints) -> list[PreparedBatch]:
-        """Those of a few rows that this rank has. A stream is read up to them, and must allow rereading."""
-        if isinstance(self.source, IndexedRows):
-            sizes = np.concatenate([self._plan.sizes(self.source, row, row + 1, row) for row in ids.tolist()])
-            window = Window(ids, sizes, None, 0)
-            return list(self._prepared(window, self._groups(window, None), in_workers=False))
-        found: list[PreparedBatch] = []
-        for window in self._windows():
-            found += self._prepared(window, self._groups(window, np.isin(window.ids, ids)), in_workers=False)
-            if window.stop > ids.max():
-                break
-        return found
+    def batches_of(self, groups: list[Ints]) -> Iterator[PreparedBatch | None]:
+        """A batch of just these rows for each group, or `None` if they are another rank's.
+
+        All ranks call this together. A stream is read up to the rows, and must allow rereading.
+        """
+        ids, held = np.concatenate([np.zeros(0, np.int64), *groups]), None
+        if isinstance(self.source, Stream):
+            wanted, last, ids, items = ids, max(self._lockstep.share(int(ids.max(initial=0)))), ids[:0], list[Any]()
+            for window in self._windows():
+                if window.held is not None and len(places := np.isin(window.ids, wanted).nonzero()[0]):
+                    ids = np.append(ids, window.ids[places])
+                    items += as_items(window.held.take(places.tolist()))
+                if window.stop > last:
+                    break
+            held = Stream(items).open().read(len(ids))
+        place_of = {row: place for place, row in enumerate(ids.tolist())}
+
+        def prepared(rows: list[int]) -> PreparedBatch | None:
+            if not place_of.keys() >= set(rows):
+                return None
+            job = Job.of(ids, np.array([place_of[row] for row in rows]), held, self._collator)
+            return self._preparer.prepare(self._fetcher.__getitems__(job))
+
+        return (prepared(group.tolist()) for group in groups)
 
     def _groups(self, window: Window, wanted: Bools | None) -> list[Ints]:
         groups = self._plan.group(window.sizes) if len(window.ids) else []

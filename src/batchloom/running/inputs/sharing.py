@@ -69,7 +69,8 @@ class Sharing:
         while True:
             wanted = self._window_rows()
             # Ranks that each have a part must read as many rows, or the rows could not be numbered by turns.
-            held = None if reader is None else read_window(reader, wanted, None if self._sharded else WINDOW_BYTES)
+            most_bytes = None if self._sharded else WINDOW_BYTES
+            held = None if reader is None else read_window(reader, wanted, most_bytes, self._plan.in_whole_batches(1))
             if held is None:
                 assert isinstance(source, IndexedRows)
                 ids, total = np.arange(start, min(start + wanted, len(source))), min(wanted, len(source) - start)

@@ -27,6 +27,7 @@ from batchloom.loading.sources import IndexedRows
 from batchloom.results.manifest import Manifest
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate
+from batchloom.running.executors.ladder import AS_GIVEN
 from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.output import version_1
 
@@ -52,13 +53,14 @@ class Fingerprint:
     """This one matches no earlier run. It is for callers that choose the batches themselves, and so cannot resume."""
 
     stored: Mapping[str, Any] = {}
+    machine = ""
 
     def require_same(self, manifest: Manifest, folder: Path) -> None:
         raise BatchError(f"{folder} holds results already. Choose another folder, or pass {option('overwrite', True)}.")
 
 
 class RunFingerprint(Fingerprint):
-    """How rows are batched is left out, as are the device and the workers: they do not change a result."""
+    """The batch size counts only for a loss that depends on it. The device and the workers never change a result."""
 
     def __init__(self, executor: ForwardExecutor, schedule: Schedule, lockstep: Lockstep) -> None:
         self._executor, source, model = executor, schedule.source, executor.model
@@ -74,8 +76,9 @@ class RunFingerprint(Fingerprint):
             "settings": settings_of(executor),
             "where known": _as_json(_optional_settings(executor)),
             "checked": executor.options.check,
-            "machine": _machine(executor.transfer.device),
+            "batch_size": executor.options.batch_size if executor.options.has_own_batches else None,
         }
+        self.machine = short_hex(hashlib.sha256(_machine(executor.transfer.device).encode()))
 
     def require_same(self, manifest: Manifest, folder: Path) -> None:
         theirs, ours = manifest.fingerprint, dict(self.stored)
@@ -94,6 +97,9 @@ class RunFingerprint(Fingerprint):
             *_changes(theirs["where known"], ours["where known"], absent_differs=False),
         ]
         differences += [f"the options: {name} ({before}, now {now})" for name, before, now in changes]
+        if theirs.get("batching") == AS_GIVEN.name and theirs.get("batch_size") != ours["batch_size"]:
+            size = option("batch_size", theirs.get("batch_size"))
+            differences.append(f"the batches, on which its loss depends ({size} without {option('max_tokens')})")
         if differences:
             raise another_evaluation(folder, f". It differs in {', and in '.join(differences)}.")
 

@@ -1,132 +1,150 @@
-"""Taking up a folder's stored rows, once a few of them have been computed again and have come out the same.
+"""Taking up a folder's stored rows, once some of their batches have been computed again and have come out the same.
 
-That sees what no description of a run can: a function's body, a decorator, a hook, or a value in a closure.
+That sees what no description of a run can: a function's body, a decorator, a hook, or a value in a closure. Each batch
+runs as it was stored, whatever the budget is now, so that neither rounding nor padding can differ.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
+import torch
 
 from batchloom.core.compare import difference, is_half, tolerance
 from batchloom.core.errors import dataset_row, warn
-from batchloom.core.layout import Ints
-from batchloom.core.tree import Path, name_of
-from batchloom.loading.plan import STREAM_WINDOW_ROWS
+from batchloom.core.tree import Path, name_of, walk
+from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.sources import Stream
 from batchloom.results.chunk import PREDICTIONS, TARGETS
-from batchloom.results.shard import Shard, batches_in
 from batchloom.running.executors.base import Rows
+from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.generate import Generate
 from batchloom.running.executors.ladder import Ladder
+from batchloom.running.executors.language import LanguageExecutor
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.inputs.schedule import Schedule
+from batchloom.running.output import samples
 from batchloom.running.output.fingerprint import another_evaluation
-from batchloom.running.output.sinks import OnDisk
+from batchloom.running.output.samples import StoredBatch
+from batchloom.running.output.sinks import BATCHING, MACHINE, OnDisk
 from batchloom.running.output.stream_check import StreamCheck
 from batchloom.running.scoring.loss import LOSS_NAMES
 from batchloom.running.scoring.totals import TOTALS
 
-# One whole batch is computed again, since only that has a stored loss; and more, up to this many rows.
-_SAMPLE_ROWS = 8
 _LOSS = ("the loss",)
-
-
-class StoredBatch(NamedTuple):
-    shard: Shard
-    start: int
-    stop: int
-    totals: dict[str, Any]
-
-    @property
-    def ids(self) -> Ints:
-        return self.shard.row_ids[self.start : self.stop]
+# How a batch's rows lie on each rung. On a rung that is not here, its arithmetic depends on other batches too.
+_LAYOUTS = {"packed": "end to end"} | dict.fromkeys(("padded", "equal shapes", "alone", "as given"), "side by side")
+Values = dict[tuple[Path, int | None], Any]
 
 
 def resume(
-    sink: OnDisk, schedule: Schedule, ladder: Ladder, running: Callable[[], AbstractContextManager[None]], rank: int
+    sink: OnDisk,
+    schedule: Schedule,
+    ladder: Ladder,
+    executor: ForwardExecutor,
+    running: Callable[[], AbstractContextManager[None]],
+    lockstep: Lockstep,
 ) -> None:
     """Refuse a folder whose rows this run would not make. Rows that were stored unchecked are then checked."""
+    ranks, stored = lockstep.ranks, samples.stored_batches(sink.shards)
     if isinstance(schedule.source, Stream):
-        notes = (notes for shard in sink.shards for _, _, notes in batches_in(shard.table))
-        part = rank if schedule.sharded else None
+        notes, part = (batch.notes for batch in stored), ranks.rank if schedule.sharded else None
         sink.stream = StreamCheck(schedule.source, notes, sink.earlier["rows"], sink.folder, part)
         schedule.read_through(sink.stream)
+        stored = samples.from_the_start(stored)
     if sink.earlier["batching"] is not None:
         ladder.go_down(sink.earlier["batching"], None)
-    if sink.shards:
-        sample = _choose(sink.shards, isinstance(schedule.source, Stream))
-        batches = schedule.batches_of(np.unique(np.concatenate([stored.ids for stored in sample])))
-        checks = ladder.may_fail
+    if not stored:
+        return
+    replay, checks, first = _Replay(sink, schedule, ladder, executor, running), ladder.may_fail, samples.few(stored)
+    # Unchecked, as a failing check would drop the folder's rows before they were known to be this run's.
+    ladder.use_checks(False)
+    replay.require_same(first)
+    if discrete := {tuple(path) for paths in lockstep.share(list(replay.discrete)) for path in paths}:
+        more = samples.many(stored, first, discrete, is_costly=isinstance(executor.step, Generate))
+        replay.require_same(more if schedule.sharded else more[ranks.rank :: ranks.size])
+    ladder.use_checks(checks)
+    if checks and not sink.earlier["checked"]:
+        batches = schedule.batches_of([batch.ids for batch in first])
         with running():
-            # Unchecked, as a failing check would drop the folder's rows before they were known to be this run's.
-            ladder.use_checks(False)
-            _require_same(sample, lambda: _run(ladder, batches), sink)
-            ladder.use_checks(checks)
-            if checks and not sink.earlier["checked"]:
-                _run(ladder, batches)
+            for batch in filter(None, batches):
+                _run(ladder, batch)
 
 
-def _choose(shards: list[Shard], is_stream: bool) -> list[StoredBatch]:
-    """Small batches with padding: the widest, the narrowest, and so on. A stream's come from its start."""
-    stored = [
-        StoredBatch(shard, start, stop, notes[TOTALS])
-        for shard in shards
-        for start, stop, notes in batches_in(shard.table)
-    ]
-    if is_stream:
-        first = min(batch.ids.max() for batch in stored) // STREAM_WINDOW_ROWS
-        stored = [batch for batch in stored if batch.ids.max() // STREAM_WINDOW_ROWS == first]
-    stored = [
-        batch for batch in stored if batch.totals.get("positions") != batch.totals.get("real_positions")
-    ] or stored
-    stored.sort(key=lambda batch: batch.totals.get("positions", 0) / (batch.stop - batch.start))
-    sample = [stored.pop()]
-    while stored and sum(len(batch.ids) for batch in [*sample, stored[len(sample) % 2 - 1]]) <= _SAMPLE_ROWS:
-        sample.append(stored.pop(len(sample) % 2 - 1))
-    return sample
+class _Replay:
+    """`discrete` has the outputs so far that are classes, flags or text, which a change may alter in few rows only."""
+
+    def __init__(
+        self,
+        sink: OnDisk,
+        schedule: Schedule,
+        ladder: Ladder,
+        executor: ForwardExecutor,
+        running: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._sink, self._schedule, self._ladder, self._executor = sink, schedule, ladder, executor
+        self._running, self._random = running, set[Path]()
+        self.discrete: set[Path] = set()
+
+    def require_same(self, sample: list[StoredBatch]) -> None:
+        batches = self._schedule.batches_of([stored.ids for stored in sample])
+        with self._running():
+            for stored, batch in zip(sample, batches, strict=True):
+                if batch is not None:  # Otherwise it has another rank's rows.
+                    self._compare(stored, replace(batch, is_checked=True))  # So that its precision is watched.
+
+    def _repeats_exactly(self, stored: StoredBatch, results: list[Rows]) -> bool:
+        """The same batch, run in the same way on the same machine, repeats to the last bit even in half precision."""
+        return (
+            stored.notes.get(MACHINE) == self._sink.fingerprint.machine
+            and _LAYOUTS.get(stored.notes.get(BATCHING, "")) == _LAYOUTS.get(self._ladder.rung.name, "another")
+            and not self._executor.model.is_compiled  # Its kernels depend on the shapes that came before.
+            and [rows.chunk.notes[TOTALS].get("positions") for rows in results] == [stored.totals.get("positions")]
+        )
+
+    def _compare(self, stored: StoredBatch, batch: PreparedBatch) -> None:
+        results, again = _run(self._ladder, batch), None
+        found = _values(results)
+        expected = _stored_values(stored, {path[0] for path, _ in found})
+        is_coarse = any(rows.is_coarse for rows in results) or is_half(list(found.values()))
+        is_rough = is_coarse and not self._repeats_exactly(stored, results)
+        discrete, skipped = _discrete(found, callable(self._executor.options.targets)), set()
+        if is_rough and isinstance(self._executor, LanguageExecutor):
+            # Rounding turns a near tie the other way. These choices follow from scores, for which the loss speaks.
+            skipped = discrete - {PREDICTIONS, TARGETS, _LOSS}
+        for key in sorted(expected.keys() | found.keys(), key=str):
+            path, row = key
+            gap = difference(found.get(key), expected.get(key))
+            if gap <= tolerance(is_rough) or path in skipped or path in self._random:
+                continue
+            again = again or _values(_run(self._ladder, batch))
+            if gap > 8 * max(difference(found.get(at), again.get(at)) for at in {key, *found} if at[0] == path):
+                where = "" if row is None else f" of {dataset_row(row)}"
+                raise another_evaluation(
+                    self._sink.folder,
+                    f". It differs in what it computes: {name_of(path).strip('<>')}{where} is not what was stored. "
+                    "The step, the collator or the weights in use, such as an adapter's, have changed."
+                    + " In half precision, another machine or other packing can do that too."
+                    * is_rough,
+                )
+            if gap > tolerance(True):
+                if not self._random:
+                    warn(f"{name_of(path)!r} is random, so it cannot be compared with the rows in {self._sink.folder}.")
+                self._random.add(path)
+        self.discrete |= discrete - skipped - self._random
 
 
-def _run(ladder: Ladder, batches: Iterable[PreparedBatch]) -> list[Rows]:
-    for batch in batches:
-        ladder.submit(batch)
+def _run(ladder: Ladder, batch: PreparedBatch) -> list[Rows]:
+    ladder.submit(batch)
     return list(ladder.finished(wait=True))
 
 
-def _require_same(sample: list[StoredBatch], run: Callable[[], list[Rows]], sink: OnDisk) -> None:
-    results, again = run(), None
-    has = {row for rows in results for row in rows.row_ids}
-    sample = [stored for stored in sample if has.issuperset(stored.ids.tolist())]  # The others are other ranks' rows.
-    found = _values(results)
-    # The same batch on the same machine repeats to the last bit, even in half precision.
-    stored_batches = {tuple(stored.ids.tolist()) for stored in sample}
-    repeats = sink.earlier["machine"] == sink.fingerprint.stored["machine"]
-    repeats &= all(tuple(rows.row_ids) in stored_batches for rows in results)
-    is_coarse = any(rows.is_coarse for rows in results) or is_half(list(found.values()))
-    expected = _stored_values(sample, {path[0] for path, _ in found})
-    for key in sorted(expected.keys() | found.keys(), key=str):
-        gap = difference(found.get(key), expected.get(key))
-        if gap <= tolerance(is_coarse and not repeats):
-            continue
-        again = again or _values(run())
-        path, row = key
-        if gap > 8 * difference(found.get(key), again.get(key)):
-            where = "" if row is None else f" of {dataset_row(row)}"
-            raise another_evaluation(
-                sink.folder,
-                f". It differs in what it computes: {name_of(path).strip('<>')}{where} is not what was stored. "
-                "The step, the collator or the weights in use, such as an adapter's, have changed.",
-            )
-        if gap > tolerance(True):
-            warn(f"{name_of(path)!r} is random, so the rows in {sink.folder} are known by their data and options only.")
-            return
-
-
-def _values(results: list[Rows]) -> dict[tuple[Path, int | None], Any]:
+def _values(results: list[Rows]) -> Values:
     """What the model made of each row, and the rows' loss. Inputs that were carried along are in the data's digest."""
-    values = _loss(rows.chunk.notes[TOTALS] for rows in results)
+    values = _loss([rows.chunk.notes[TOTALS] for rows in results])
     for rows in results:
         for path, cells in rows.chunk.columns.items():
             if path in rows.outputs or path[0] in LOSS_NAMES or path in (PREDICTIONS, TARGETS):
@@ -134,15 +152,26 @@ def _values(results: list[Rows]) -> dict[tuple[Path, int | None], Any]:
     return values
 
 
-def _stored_values(sample: list[StoredBatch], roots: set[Any]) -> dict[tuple[Path, int | None], Any]:
-    values = _loss(stored.totals for stored in sample)
-    for stored in sample:
-        for path, cells in stored.shard.columns.items():
-            if path[0] in roots:
-                values |= {(path, row): cells[at] for at, row in enumerate(stored.ids.tolist(), stored.start)}
+def _stored_values(stored: StoredBatch, roots: set[Any]) -> Values:
+    values = _loss([stored.totals])
+    for path, cells in stored.shard.columns.items():
+        if path[0] in roots:
+            values |= {(path, row): cells[at] for at, row in enumerate(stored.ids.tolist(), stored.start)}
     return values
 
 
-def _loss(totals: Iterable[dict[str, Any]]) -> dict[tuple[Path, int | None], Any]:
-    sums = [(batch.get("loss_sum", 0.0), batch.get("loss_weight", 0.0)) for batch in totals]
-    return {(_LOSS, None): [float(sum(batch[part] for batch in sums)) for part in (0, 1)]}
+def _loss(totals: list[dict[str, Any]]) -> Values:
+    sums = [float(sum(batch.get(name, 0) for batch in totals)) for name in ("loss_sum", "loss_weight")]
+    return {(_LOSS, None): sums} if any(sums) else {}
+
+
+def _discrete(values: Values, has_targets: bool) -> set[Path]:
+    """The outputs without a fraction in any row. Targets count only if the user's code makes them."""
+    smooth = {path for (path, _), value in values.items() if any(_has_fraction(leaf) for _, leaf in walk(value))}
+    return {path for path, _ in values if has_targets or path != TARGETS} - smooth
+
+
+def _has_fraction(leaf: Any) -> bool:
+    if torch.is_tensor(leaf):
+        return leaf.is_complex() or (leaf.is_floating_point() and bool(leaf.double().frac().any()))
+    return isinstance(leaf, float) and not leaf.is_integer()

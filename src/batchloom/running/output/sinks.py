@@ -29,6 +29,8 @@ from batchloom.running.scoring.metric_inputs import Scores
 from batchloom.running.scoring.metrics import Metrics
 from batchloom.running.scoring.totals import TOTALS, Totals
 
+# Among a stored batch's notes: the rung that it ran on, and a digest of what decided its rounding.
+BATCHING, MACHINE = "batching", "machine"
 _EXCHANGE_BYTES = 128 * 2**20
 _LARGE_SCORES_BYTES_A_ROW = 2**20
 _FIRST_WINDOW_ROWS, _MOST_WINDOW_ROWS, _WINDOW_BYTES = 64, 2048, 128 * 2**20
@@ -47,6 +49,10 @@ class Sink:
 
     def add(self, chunk: Chunk) -> None:
         raise NotImplementedError
+
+    def earlier_rungs(self) -> set[str]:
+        """Those on which an earlier run made the rows that are `done`."""
+        return set()
 
     def end_window(self) -> None:
         """All ranks call this together, once the window's rows have passed their checks."""
@@ -249,6 +255,10 @@ class OnDisk(Sink):
         on_first = self._take_over if waits else None
         self._writer = ShardWriter(self.folder, self._manifest.run, numbers, durable=True, on_first=on_first)
 
+    def earlier_rungs(self) -> set[str]:
+        notes = (notes for shard in self.shards for _, _, notes in batches_in(shard.table))
+        return {batch[BATCHING] for batch in notes if BATCHING in batch}
+
     def _take_over(self) -> None:
         """Whichever rank first has rows on disk replaces the old run."""
         if not is_taken_over(self.folder, self._manifest.run):
@@ -290,6 +300,7 @@ class OnDisk(Sink):
                 )
         if self.stream is not None:
             chunk.notes["stream"] = self.stream.digests_for(chunk.row_ids)
+        chunk.notes[MACHINE] = self.fingerprint.machine
         self._writer.add(chunk)
         self._own_rows += len(chunk.row_ids)
 
@@ -343,5 +354,5 @@ class OnDisk(Sink):
 
 def _how_made(manifest: Manifest | None) -> dict[str, Any]:
     fingerprint = {} if manifest is None else manifest.fingerprint
-    how = {name: fingerprint.get(name) for name in ("batching", "checked", "machine")}
+    how = {name: fingerprint.get(name) for name in ("batching", "checked")}
     return {**how, "rows": None if manifest is None else manifest.rows}
