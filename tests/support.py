@@ -17,6 +17,10 @@ _CONFIGS = {
     "bert": {**_BERT, "max_position_embeddings": POSITIONS},
     "roberta": {**_BERT, "max_position_embeddings": POSITIONS + 1},
     "llama": {**_BERT, "max_position_embeddings": POSITIONS, "num_key_value_heads": 1},
+    **{
+        family: {**_BERT, "max_position_embeddings": POSITIONS, "num_key_value_heads": 1, "head_dim": 8}
+        for family in ("mistral", "gemma2", "gemma3_text", "granite", "cohere")
+    },
     "mixtral": {**_BERT, "num_key_value_heads": 1, "num_local_experts": 3},
     **{family: {**_BERT, "max_position_embeddings": POSITIONS} for family in ("fnet", "nystromformer", "yoso")},
     "convbert": {**_BERT, "embedding_size": 16},
@@ -82,6 +86,19 @@ def alone(model, row, **options):
     inputs = {"labels" if name == "label" else name: torch.tensor([value]) for name, value in row.items()}
     with torch.no_grad():
         return model(**inputs, **options)
+
+
+def family_rows(number, seed=0, masks=False):
+    """Rows of up to 40 tokens, each of which begins as an earlier one does, to any depth. Some are repeated."""
+    rng = random.Random(seed)
+    sequences = [[rng.randrange(5, VOCAB - 1) for _ in range(16)]]
+    while len(sequences) < number:
+        start = (earlier := rng.choice(sequences))[: rng.randint(len(earlier) // 2, len(earlier) + 4)]
+        sequences.append([*start, *(rng.randrange(5, VOCAB) for _ in range(rng.choice([0, 2, 5, 9])))][:40])
+    rows = [{"input_ids": ids} for ids in rng.sample(sequences, number)]
+    for row in rows if masks else ():
+        row["completion_mask"] = [int(rng.random() < 0.5) for _ in row["input_ids"]]
+    return rows
 
 
 def choice_rows(number, prefix=0, seed=0):

@@ -34,7 +34,7 @@ def lower_rungs(outcomes):
     models = defaultdict(set)
     for outcome in outcomes:
         run = outcome.run.partition(",")[0]
-        highest = "packed" if run == "packed" else "padded"
+        highest = run if run in ("shared", "packed") else "padded"
         if outcome.verdict == RIGHT and outcome.rung not in (None, highest):
             models[run, outcome.rung].add(outcome.model)
     rows = [[run, rung, ", ".join(sorted(names))] for (run, rung), names in sorted(models.items())]

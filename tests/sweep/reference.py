@@ -51,6 +51,39 @@ def make_rows(task, model):
     return rows
 
 
+def make_families(task, model):
+    """Rows with a common start, which then part in twos at several depths. An encoder gets each input twice."""
+    rows = make_rows(task, model)
+    start = rows[0]["input_ids"][:3]
+    for first, second in zip(rows[::2], rows[1::2], strict=True):
+        if task == "seq2seq":
+            second["input_ids"] = first["input_ids"]
+        else:
+            first["input_ids"][:3] = start
+            second["input_ids"] = first["input_ids"][:-3] + second["input_ids"][:3]
+    return rows
+
+
+def as_choices(task, rows):
+    """Every two rows as one row's choices. The last three tokens, or the labels, are scored."""
+    parts = [
+        (row["input_ids"], row["labels"]) if task == "seq2seq" else (row["input_ids"][:-3], row["input_ids"][-3:])
+        for row in rows
+    ]
+    return [
+        {
+            "input_ids": [prompt + scored for prompt, scored in pair],
+            "completion_mask": [[0] * len(prompt) + [1] * len(scored) for prompt, scored in pair],
+        }
+        for pair in zip(parts[::2], parts[1::2], strict=True)
+    ]
+
+
+def choice_log_probs(task, row, logits):
+    logits, targets = (logits, row["labels"]) if task == "seq2seq" else (logits[-4:-1], row["input_ids"][-3:])
+    return logits.double().log_softmax(-1)[range(len(targets)), targets]
+
+
 def difference(found, expected):
     """The largest gap, as a share of the largest expected value. Infinite if the shapes differ or one is NaN."""
     found, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (found, expected))
@@ -88,7 +121,8 @@ def forward_alone(task, model, rows):
         own_loss = None if outputs.get("loss") is None else float(outputs.loss.mean())
         found.append(Alone(logits, float(loss), int((targets != -100).sum()), own_loss))
 
-    longest, shortest = LENGTHS.index(max(LENGTHS)), LENGTHS.index(min(LENGTHS))
+    lengths = [len(row["input_ids"]) for row in rows]
+    longest, shortest = lengths.index(max(lengths)), lengths.index(min(lengths))
     if not torch.equal(run(rows[longest]).logits[0], found[longest].logits):
         raise NotTestableError("it is random in eval mode")
     # A model whose last output ignores its first token would pass, whatever leaked into it.

@@ -11,9 +11,12 @@ import batchloom as bl
 from tests.sweep.reference import (
     NEW_TOKENS,
     TOLERANCE,
+    as_choices,
+    choice_log_probs,
     difference,
     forward_alone,
     generate_alone,
+    make_families,
     make_rows,
     same_tokens,
     token_id,
@@ -66,7 +69,7 @@ def sweep_model(task, name):
         outcome = partial(Outcome, name, task)
         outcomes = forward_runs(kind, model, outcome)
         if kind in ("causal", "seq2seq"):
-            outcomes.append(generating_run(kind, model, outcome))
+            outcomes += [*sharing_runs(kind, model, outcome), generating_run(kind, model, outcome)]
         return outcomes
 
 
@@ -104,6 +107,32 @@ def forward_runs(task, model, outcome):
     return [judge(outcome, name, call, partial(compare_forward, expected, name)) for name, call in runs.items()]
 
 
+def sharing_runs(task, model, outcome):
+    rows = make_families(task, model)
+    try:
+        expected = forward_alone(task, model, rows)
+    except Exception as error:
+        return [outcome("choices", NOT_TESTABLE, f"Alone: {brief(error)}")]
+
+    def run(data, objective, keep):
+        collator = bl.Collator(pad_id=token_id(model, "pad_token_id"), objective=objective, model=model)
+        # A tree takes several pieces, and a row's choices meet in an encoder's batch.
+        return bl.evaluate(model, data, collator, keep=keep, max_tokens=64 if task == "seq2seq" else 12, progress=False)
+
+    def compare_choices(results):
+        found = [own for row in results for own in row["token_log_probs"]]
+        alone = [choice_log_probs(task, row, own.logits) for row, own in zip(rows, expected, strict=True)]
+        gap = max(map(difference, found, alone))
+        return WRONG if gap > TOLERANCE else RIGHT, f"Off by: {gap:.0e}."
+
+    choices = partial(run, as_choices(task, rows), bl.Choices(), "token_log_probs")
+    outcomes = [judge(outcome, "choices" if task == "seq2seq" else "shared, choices", choices, compare_choices)]
+    if task == "causal":
+        name, losses = "shared, loss only", partial(run, rows, bl.CausalLM(), "loss")
+        outcomes.append(judge(outcome, name, losses, partial(compare_forward, expected, name)))
+    return outcomes
+
+
 def generating_run(task, model, outcome):
     rows = [{"input_ids": row["input_ids"]} for row in make_rows(task, model)]
     try:
@@ -126,7 +155,8 @@ def judge(outcome, name, run, compare):
             results = run()
             verdict, detail = compare(results)
         except Exception as error:
-            refused = "packed" in name and isinstance(error, bl.BatchError) and "pack=True cannot be used" in str(error)
+            words = "pack=True cannot be used" if "packed" in name else "Choices() needs a causal"
+            refused = isinstance(error, bl.BatchError) and words in str(error)
             return outcome(name, REFUSED if refused else FAILED, brief(error))
     warned = any(issubclass(warning.category, bl.BatchWarning) for warning in caught)
     return outcome(name, verdict, detail, results.stats.get("batching"), warned)

@@ -126,5 +126,7 @@ class Loop:
         results.stats["seconds"] = time.perf_counter() - started
         self._sink.finish(results)
         self._lockstep.settle()
+        if self.ladder.last_notice:
+            warn(self.ladder.last_notice)
         totals.report(window if stride is None else None)
         return results

@@ -29,6 +29,7 @@ from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.language import LanguageExecutor
 from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.executors.prefixes import not_shared
 from batchloom.running.executors.tree_model import why_not_shared
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.families import Families
@@ -58,7 +59,7 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
 def _families(executor: ForwardExecutor) -> Families | None:
     share, reason = executor.options.share, why_not_shared(executor)
     if share and reason and not (isinstance(executor, ChoicesExecutor) and executor.model.is_encoder_decoder):
-        warn(f"prefixes are not shared, and every row is computed in full: {reason}.")
+        warn(not_shared(reason))
     if share is False or reason or not isinstance(executor, LanguageExecutor):
         return None
     # On an accelerator a tree loses the attention kernels that need no mask.

@@ -16,7 +16,7 @@ from batchloom.running.executors.base import CannotBatchError, CoupledLossError,
 from batchloom.running.executors.check import ChangedError, Check
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.language import LanguageExecutor
-from batchloom.running.executors.prefixes import NotSharedError, PrefixExecutor
+from batchloom.running.executors.prefixes import NotSharedError, PrefixExecutor, not_shared
 from batchloom.running.executors.recovery import Recovery
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.unbatch.infer_axes import UnknownAxisError
@@ -75,6 +75,7 @@ class Ladder:
     Attributes:
         rung: How rows run now.
         reason: Why it last went down.
+        last_notice: What to say if the run ends well. If it does not, a bad row was the cause, and is named instead.
         doubts_earlier_rows: Whether a check has failed since the caller last cleared this. The rows that came out
             before were then made in a way that has proved wrong, and the caller must have them computed again.
     """
@@ -85,7 +86,7 @@ class Ladder:
         self._given: deque[PreparedBatch] = deque()
         self._parts: deque[PreparedBatch] = deque()
         self._pending, self._ready = Pending(), deque[Rows]()
-        self.reason, self.doubts_earlier_rows = "", False
+        self.reason, self.last_notice, self.doubts_earlier_rows = "", "", False
         self._unshared = PACKED if executor.collator.packs else PADDED
         self._enter(EQUAL_SHAPES if executor.model.reads_last_position else SHARED if shares else self._unshared)
 
@@ -209,8 +210,10 @@ class Ladder:
             self._given.extend(unfinished)
             self.doubts_earlier_rows |= error.is_wrong
             self._enter(self._unshared)
-            if error.is_wrong or options.share:
-                warn(f"prefixes are not shared, and every row is computed in full: {error}.")
+            if error.is_sudden:
+                self.last_notice = not_shared(error)
+            elif error.is_wrong or options.share:
+                warn(not_shared(error))
             return
         if isinstance(error, UnknownAxisError):
             if self.rung in (ALONE, AS_GIVEN) or (options.takes_axes and self._executor.collator.is_ours):

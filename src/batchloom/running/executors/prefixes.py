@@ -37,11 +37,18 @@ _CHECKED_SHARE = 0.015
 
 
 class NotSharedError(CannotBatchError):
-    """These rows cannot run as a tree. With `is_wrong`, a check has failed, which puts earlier rows in doubt."""
+    """These rows cannot run as a tree.
 
-    def __init__(self, reason: str, is_wrong: bool = False) -> None:
+    With `is_wrong`, a check has failed, which puts earlier rows in doubt. With `is_sudden`, the model had seemed fit.
+    """
+
+    def __init__(self, reason: str, *, is_wrong: bool = False, is_sudden: bool = False) -> None:
         super().__init__(reason)
-        self.is_wrong = is_wrong
+        self.is_wrong, self.is_sudden = is_wrong, is_sudden
+
+
+def not_shared(reason: object) -> str:
+    return f"prefixes are not shared, and every row is computed in full: {reason}."
 
 
 class OpenPath(NamedTuple):
@@ -54,8 +61,9 @@ class OpenPath(NamedTuple):
     losses: Array
     misses: Bools
 
-
-_NO_PATH = OpenPath(np.zeros(0, np.int64), [], None, np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool))
+    @classmethod
+    def empty(cls) -> OpenPath:
+        return cls(np.zeros(0, np.int64), [], None, np.zeros(0, np.int64), np.zeros(0), np.zeros(0, bool))
 
 
 class PrefixExecutor:
@@ -67,7 +75,7 @@ class PrefixExecutor:
     def __init__(self, plain: LanguageExecutor) -> None:
         self._plain, self._model, self._tree_model = plain, plain.model, TreeModel(plain)
         usual = _CPU_PIECE if plain.transfer.device.type == "cpu" else _GPU_PIECE
-        self._piece, self._path = min(usual, plain.options.max_tokens or usual), _NO_PATH
+        self._piece, self._path = min(usual, plain.options.max_tokens or usual), OpenPath.empty()
         self._waiting: deque[PreparedBatch] = deque()
         self._has_tried = False
         self._covered, self._allowance, self._computed = np.zeros(5, np.int64), 0.0, 0
@@ -110,9 +118,8 @@ class PrefixExecutor:
                     self._plain.transfer.require_alive(error)
                     if not is_out_of_memory(error) or self._piece < 2 * _SMALLEST_PIECE:
                         # A bad row fails again on the next rung, where it can be told from a fault of the tree.
-                        raise NotSharedError(
-                            f"the model fails on a tree with {type(error).__name__}: {error}"
-                        ) from None
+                        reason = f"the model fails on a tree with {type(error).__name__}: {error}"
+                        raise NotSharedError(reason, is_sudden=self._has_tried) from None
                     self._piece //= 2
             terms = self._plain.terms(scores, targets != IGNORE)
             rows = self._plain.rows_of(replace(batch, is_checked=bool(checked)), terms)
@@ -147,7 +154,7 @@ class PrefixExecutor:
         # No token after a sequence's last scored position can change a score.
         scored, targets = scored[live], targets[live]
         lengths = scored.shape[1] - scored[:, ::-1].argmax(1)
-        path, self._path = self._path, _NO_PATH
+        path, self._path = self._path, OpenPath.empty()
         tree = Tree.of(self._by_row(batch, batch.batch[IDS], 0)[live], lengths, path.tokens)
         on_path = tree.nodes[tree.last, : lengths[tree.last]]
         with self._plain.kernels():
@@ -261,4 +268,4 @@ class PrefixExecutor:
             is_same and alone.logits is not None and agree(state[1], alone.logits.values[state[0]], alone.is_coarse)
         ):
             which = dataset_row(row // self._plain.ids_a_row)
-            raise NotSharedError(f"that changes the scores of {which} from those that it has alone", True)
+            raise NotSharedError(f"that changes the scores of {which} from those that it has alone", is_wrong=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, MASK
@@ -44,9 +45,6 @@ def why_not_shared(executor: ForwardExecutor) -> str | None:
         return "the model takes no positions or no cache"
     if getattr(config, "alibi", None):
         return "the model takes its positions from a mask of rows"
-    # transformers has no other name for it. Flash attention would take a mask for lengths, and could end the process.
-    if (attention := getattr(config, "_attn_implementation", None)) not in (None, "eager", "sdpa"):
-        return f"{attention} takes no mask"
     kinds = {*(getattr(config, "layer_types", None) or ()), *(getattr(config, "attention_layers", None) or ())}
     if others := sorted(kinds - {_FULL, _SLIDING, "global"}):
         return f"the model has layers of the kind {others[0]!r}"
@@ -125,8 +123,10 @@ class TreeModel:
         a, b, c, x, y = (np.arange(5) + (self._model.vocabulary or 0) // 2).tolist()
         depths, own = np.array([0, 1, 2, 1, 2]), [0, 3, 4]
         masks = self._masks(5, np.arange(5), depths, np.array([5, 3, 3, 5, 5]))
-        with self._plain.transfer.precision.watching():
+        with self._plain.transfer.precision.watching(), _Attention() as attention:
             alone, followed = (self._states(np.array([a, b, c, last]), None, {})[:3].cpu() for last in (x, y))
+        if not attention.takes_mask:  # Flash attention would read lengths from it, and could end the process.
+            return "the model's attention takes no mask, as eager and sdpa attention do"
         shared, beside, moved = (
             self._run(np.array([a, other, other, b, c]), positions, masks, [])[own].cpu()
             for other, positions in ((x, depths), (y, depths), (x, np.array([0, 1, 2, 6, 7])))
@@ -144,3 +144,12 @@ class TreeModel:
         if not (is_same(shared, beside) and agree(shared, alone, is_coarse)):
             return "the model does not keep to the mask and the positions that it is given"
         return None
+
+
+class _Attention(TorchFunctionMode):
+    takes_mask = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", None)
+        self.takes_mask |= name == "scaled_dot_product_attention" or (name == "softmax" and args[0].ndim > 3)
+        return func(*args, **(kwargs or {}))

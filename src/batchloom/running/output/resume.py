@@ -117,11 +117,8 @@ class _Replay:
         discrete, skipped = _discrete(found, callable(self._executor.options.targets)), set()
         if is_rough and isinstance(self._executor, LanguageExecutor):
             # Rounding turns a near tie the other way. These choices follow from scores, for which the loss speaks.
-            skipped = discrete - {
-                TARGETS,
-                _LOSS,
-                *([] if isinstance(self._executor, ChoicesExecutor) else [PREDICTIONS]),
-            }
+            skipped = discrete - {TARGETS, _LOSS}
+            skipped -= set() if isinstance(self._executor, ChoicesExecutor) else {PREDICTIONS}
         for key in sorted(expected.keys() | found.keys(), key=str):
             path, row = key
             gap = difference(found.get(key), expected.get(key))
