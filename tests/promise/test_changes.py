@@ -51,6 +51,7 @@ CHANGES = DATA_CHANGES | {
     "one token's weights": setting("nudged_token", lambda job, rng: rng.choice(rng.choice(job.rows)["input_ids"])),
     "a hook": setting("bias", lambda *_: 0.5),
     "the step": setting("temperature", lambda *_: 1.1),
+    "a threshold": setting("threshold", lambda job, _: job.logits_alone()[:, 0].median().item() + 1e-3),
     "what is kept": setting("keep", lambda job, _: [*job.keep, "pooled"]),
     "the longest row": setting("max_length", lambda *_: 2),
 }
@@ -67,7 +68,8 @@ class Job:
     def __init__(self, rng):
         self.rows = draws.draw_rows(rng, rng.randint(8, 30), (3, 12), lambda rng, _: {"labels": a_class(rng, _)}, [])
         self.source, self.ranks = draws.draw_source(rng, len(self.rows)), min(draws.draw_ranks(rng), 2)
-        self.budget, self.keep = draws.draw_budget(rng, len(self.rows)), ["logits", "n"]
+        self.budget, self.keep = draws.draw_budget(rng, len(self.rows)), ["logits", "is_high", "n"]
+        self.threshold = 0.0
         self.nudged_token, self.bias, self.temperature, self.max_length = None, 0.0, 1.0, None
         self.seed, self.shuffle, self.window = rng.randrange(9), rng.random() < 0.5, rng.choice([None, 8])
 
@@ -102,7 +104,8 @@ def evaluate(_, job, out, failing_row=None):
         if failing_row in batch.row_ids:
             raise RuntimeError("stopped")
         outputs = model(batch["input_ids"], batch["attention_mask"])
-        return {**outputs, "logits": outputs["logits"] / job.temperature}
+        logits = outputs["logits"] / job.temperature
+        return {**outputs, "logits": logits, "is_high": logits[:, 0] > job.threshold}
 
     collator = bl.Collator(max_length=job.max_length, overflow="truncate")
     with warnings.catch_warnings():
@@ -120,7 +123,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-@pytest.mark.parametrize("seed", range(39) if seeds() == range(100) else seeds())  # By default, each change thrice.
+@pytest.mark.parametrize("seed", range(42) if seeds() == range(100) else seeds())  # By default, each change thrice.
 def test_a_folder_is_refused_or_right_after_any_change(seed, tmp_path):
     rng = random.Random(seed)
     name = [*CHANGES, *HARMLESS][seed % (len(CHANGES) + len(HARMLESS))]
@@ -145,6 +148,7 @@ def test_a_folder_is_refused_or_right_after_any_change(seed, tmp_path):
         [row["n"] for row in after.rows],
     )
     assert_close(results.padded("logits"), logits)
+    assert results.padded("is_high").tolist() == (logits[:, 0] > after.threshold).tolist()
     loss = functional.cross_entropy(logits, torch.tensor([row["labels"] for row in after.rows]))
     assert results.metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
 

@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import peft
+import pyarrow as pa
 import pytest
 import torch
 from accelerate import cpu_offload
 
 import batchloom as bl
-from batchloom.running.output import fingerprint
+from batchloom.running.output import fingerprint, samples
 from tests.support import Pooler, assert_close, random_lengths, tiny, token_rows, word_tokenizer
 
 ROWS = token_rows(random_lengths(24))
@@ -91,6 +92,102 @@ def test_half_precision_resumes_with_other_batches(tmp_path):
     model = tiny("bert", "ForTokenClassification", hidden_size=128).bfloat16()
     bl.evaluate(model, ROWS, keep="logits", batch_size=7, out=tmp_path)
     assert bl.evaluate(model, ROWS, keep="logits", batch_size=2, out=tmp_path).stats["resumed_rows"] == len(ROWS)
+
+
+@pytest.mark.parametrize("form", [list, iter])
+@pytest.mark.parametrize("budget", [{"batch_size": 3}, {"max_tokens": 200}])
+def test_a_small_change_in_half_precision_is_refused_with_other_batches_too(tmp_path, budget, form):
+    options = {"keep": "output", "dtype": torch.bfloat16, "out": tmp_path}
+    model = Pooler()
+    bl.evaluate(model, form(ROWS), step=scaled_by(lambda: 1), batch_size=7, **options)
+    changed = {"step": scaled_by(lambda: 1.03), **budget, **options}
+    assert_refused(tmp_path, lambda: bl.evaluate(model, form(ROWS), **changed), "what it computes")
+
+
+def rounding_by_the_batch(model, batch):
+    """As kernels in half precision do, it turns near ties by the batch's shape."""
+    logits = model(**batch)["logits"]
+    return {"logits": logits, "class": (logits[:, 0] + batch.num_rows) // 2 % 2 > 0}
+
+
+def mean_over_padding(model, batch):
+    return {"logits": model(batch["input_ids"])["states"].mean(1)}
+
+
+@pytest.mark.parametrize("form", [list, iter, lambda rows: iter([pa.Table.from_pylist(rows)])])
+@pytest.mark.parametrize("sizes", [(5, 5), (5, 2), (2, 9)])
+@pytest.mark.parametrize(("step", "keep"), [(mean_over_padding, "logits"), (rounding_by_the_batch, "class")])
+def test_results_that_depend_on_their_batch_resume_unchecked(tmp_path, step, keep, sizes, form):
+    model, options = Pooler().bfloat16(), {"step": step, "keep": keep, "check": False, "out": tmp_path}
+    first = bl.evaluate(model, form(ROWS), batch_size=sizes[0], **options).padded(keep)
+    again = bl.evaluate(model, form(ROWS), batch_size=sizes[1], **options)
+    assert again.stats["resumed_rows"] == len(ROWS)
+    assert torch.equal(again.padded(keep), first)
+
+
+def test_each_stored_batch_is_held_to_the_last_bit_only_on_the_machine_that_made_it(tmp_path, monkeypatch):
+    def run(machine, rounding):
+        monkeypatch.setattr(fingerprint, "_machine", lambda _: machine)
+        return bl.evaluate(model, ROWS, step=scaled_by(lambda: rounding), keep="output", out=tmp_path)
+
+    model = Pooler().bfloat16()
+    run("one", 1)
+    assert [run("another", 1.02).stats["resumed_rows"] for _ in range(2)] == [len(ROWS)] * 2
+    assert_refused(tmp_path, lambda: run("one", 1.02), "what it computes")
+    assert_refused(tmp_path, lambda: run("another", 2), "another machine")
+
+
+def test_half_precision_resumes_with_and_without_packing(tmp_path):
+    model = tiny("llama", "ForCausalLM").bfloat16()
+    for pack in (False, True):
+        collator = bl.Collator(objective=bl.CausalLM(), pack=pack)
+        results = bl.evaluate(model, token_rows([9] * 12), collator, keep="log_prob", max_tokens=36, out=tmp_path)
+    assert (results.stats["resumed_rows"], results.stats["batching"]) == (12, "padded")  # As the rows really ran.
+
+
+DECISIONS = {
+    "flags": lambda flags: flags,
+    "floats": lambda flags: flags.float(),
+    "text": lambda flags: ["high" if flag else "low" for flag in flags],
+}
+
+
+def above(threshold, scores, form="flags", seen=None):
+    def step(_, batch):
+        if seen is not None:
+            seen.extend(batch.row_ids)
+        return {"decision": DECISIONS[form](scores[batch.row_ids] > threshold), "score": scores[batch.row_ids]}
+
+    return {"step": step, "keep": ["decision", "score"], "check": False}
+
+
+@pytest.mark.parametrize("form", DECISIONS)
+@pytest.mark.parametrize("source", [list, iter])
+def test_another_threshold_is_refused_though_it_changes_one_row(tmp_path, source, form):
+    rows, scores = token_rows(random_lengths(200)), torch.linspace(0, 1, 200)
+    bl.evaluate(None, source(rows), **above(0.5, scores, form), batch_size=4, out=tmp_path)
+    changed = {**above(0.505, scores, form), "batch_size": 4, "out": tmp_path}
+    assert_refused(tmp_path, lambda: bl.evaluate(None, source(rows), **changed), "decision of dataset row 100")
+
+
+def test_of_many_stored_rows_a_share_is_computed_again_and_it_has_the_rare_values(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "_MANY_ROWS", 8)
+    rows, scores, seen = token_rows(random_lengths(1000)), torch.full((1000,), 0.25), []
+    scores[617] = 0.6
+    options = {"batch_size": 4, "axes": {"decision": ("row",), "score": ("row",)}, "out": tmp_path}
+    bl.evaluate(None, rows, **above(0.5, scores), **options)
+    bl.evaluate(None, rows, **above(0.55, scores, seen=seen), **options)
+    assert len(seen) == 20
+    assert_refused(tmp_path, lambda: bl.evaluate(None, rows, **above(0.7, scores), **options), "dataset row 617")
+
+
+def test_a_random_choice_is_not_taken_for_a_change(tmp_path):
+    options = {"step": lambda _, batch: torch.rand(batch.num_rows) > 0.5, "keep": "output", "check": False}
+    bl.evaluate(None, ROWS, **options, out=tmp_path)
+    for seed in range(1, 6):
+        torch.manual_seed(seed)
+        with pytest.warns(bl.BatchWarning, match="'output' is random"):
+            bl.evaluate(None, ROWS, **options, out=tmp_path)
 
 
 def test_a_random_step_resumes_aloud(tmp_path):

@@ -62,6 +62,24 @@ def test_the_collators_tokenizer_decodes_unless_the_rows_have_a_text():
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "batching", "most_rows"),
+    [
+        ("gpt2", {}, "padded", 4),
+        ("gpt2", {"repetition_penalty": 1.2}, "equal shapes", 2),
+        ("t5", {"repetition_penalty": 1.2}, "padded", 4),
+        ("t5", {"encoder_repetition_penalty": 1.2}, "equal shapes", 2),
+        ("gpt2", {"max_time": 60.0}, "alone", 1),
+    ],
+    ids=str,
+)
+def test_stats_tell_when_the_options_keep_rows_apart(family, options, batching, most_rows):
+    model, sizes = generator(family), []
+    model.lm_head.register_forward_pre_hook(lambda _, states: sizes.append(len(states[0])))
+    results = bl.evaluate(model, token_rows([3, 5, 3, 5]), step=bl.Generate(2, **options), keep="sequences")
+    assert (results.stats["batching"], max(sizes)) == (batching, most_rows)
+
+
 def test_the_step_also_works_on_its_own():
     model = generator("gpt2")
     assert plain(bl.Generate(8)(model, bl.collate(ROWS))["sequences"]) == [generated_alone(model, row) for row in ROWS]

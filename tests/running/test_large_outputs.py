@@ -33,6 +33,18 @@ def test_perplexity_needs_no_logits(options, ignored):
         assert max(made) <= 16
 
 
+@pytest.mark.parametrize("options", [{"loss": False}, {"keep": "logits"}])
+@pytest.mark.parametrize(("family", "pack"), [("llama", False), ("llama", True), ("t5", False)])
+def test_logits_over_a_vocabulary_are_not_made_again_to_find_their_axes(family, pack, options):
+    model, made = tiny(family, "ForSeq2SeqLM" if family == "t5" else "ForCausalLM"), []
+    collator = bl.Collator(objective=bl.Seq2Seq() if family == "t5" else bl.CausalLM(), pack=pack)
+    expected = bl.evaluate(model, ROWS, collator).metrics["perplexity"]
+    model.lm_head.register_forward_hook(lambda _, __, logits: made.append(logits.shape[:-1].numel()))
+    results = bl.evaluate(model, ROWS, collator, metrics={"p": Perplexity()}, max_tokens=18, check=False, **options)
+    assert results.metrics["p"] == pytest.approx(expected, rel=1e-5)
+    assert max(made) <= 18
+
+
 def test_perplexity_of_a_row_past_the_context():
     rows, collator = token_rows([2 * POSITIONS, 9]), bl.Collator(**CAUSAL)
     with pytest.warns(bl.BatchWarning, match="window"):

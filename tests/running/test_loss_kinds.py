@@ -323,8 +323,39 @@ def test_the_users_batches_are_not_halved_or_changed_by_resuming(tmp_path):
     model, rows = Pooler(), token_rows(LENGTHS)
     with pytest.warns(bl.BatchWarning), pytest.raises(bl.BatchError, match="does not fit in memory"):
         bl.evaluate(model, rows, step=fails_later, batch_size=4, out=tmp_path)
-    with pytest.raises(bl.BatchError, match="another evaluation"):
-        bl.evaluate(model, rows, step=in_batch_negatives, batch_size=5, out=tmp_path)
+    for budget in ({"batch_size": 5}, {}, {"batch_size": 4, "max_tokens": 999}):
+        with pytest.raises(bl.BatchError, match=r"another evaluation.*batch_size=4"):
+            bl.evaluate(model, rows, step=in_batch_negatives, **budget, out=tmp_path)
     with pytest.warns(bl.BatchWarning, match="depends on the batch"):
         results = bl.evaluate(model, rows, step=in_batch_negatives, batch_size=4, out=tmp_path)
     assert results.metrics["loss"] == pytest.approx(plain_batches(in_batch_negatives, model, rows, 4), rel=1e-5)
+    assert (results.stats["batching"], results.stats["resumed_rows"]) == ("as given", 8)
+
+
+class AroundAnIterator(torch.utils.data.IterableDataset):
+    """Reading it again goes on from where the last reader stopped."""
+
+    def __init__(self, rows):
+        self.rows = iter(rows)
+
+    def __iter__(self):
+        return self.rows
+
+
+@pytest.mark.parametrize("source", [iter, AroundAnIterator])
+@pytest.mark.parametrize("stores", [False, True])
+def test_unchecked_a_loss_that_compares_rows_gets_every_row_of_a_stream(source, stores, tmp_path):
+    model, rows, out = Pooler(), token_rows([3, 9, 5] * 400), tmp_path if stores else None
+    with pytest.warns(bl.BatchWarning, match="depends on the batch"):
+        results = bl.evaluate(model, source(rows), step=in_batch_negatives, batch_size=100, check=False, out=out)
+    assert len(results) == len(rows)
+    assert results.metrics["loss"] == pytest.approx(plain_batches(in_batch_negatives, model, rows, 100), rel=1e-5)
+
+
+@pytest.mark.parametrize("source", [iter, AroundAnIterator])
+def test_unchecked_such_a_loss_is_refused_if_it_shows_when_a_streams_first_rows_are_gone(source):
+    def step(model, batch):
+        return in_batch_negatives(model, batch) if min(batch.row_ids) >= 1100 else {}
+
+    with pytest.warns(bl.BatchWarning), pytest.raises(bl.BatchError, match="were not set aside"):
+        bl.evaluate(Pooler(), source(token_rows([3, 9, 5] * 800)), step=step, batch_size=100, check=False)

@@ -8,6 +8,7 @@ import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pyarrow as pa
 import torch
 import torchmetrics
 import transformers as tf
@@ -15,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 import batchloom as bl
 from tests.cli.commands import run, save
-from tests.support import Pooler, a_class, random_lengths, tiny, token_rows, word_tokenizer
+from tests.support import Pooler, a_class, plain, random_lengths, tiny, token_rows, word_tokenizer
 
 FOLDER = Path(__file__).parent / "version-1"
 LENGTHS = random_lengths(40, 12)
@@ -77,6 +78,37 @@ def loader():
     return bl.loader(ROWS, max_tokens=30, shuffle=True, seed=3)
 
 
+def joined_pairs(rows):
+    sequences = [torch.tensor(row["prompt"] + row[side]) for side in ("chosen", "rejected") for row in rows]
+    return {"input_ids": torch.nn.utils.rnn.pad_sequence(sequences, batch_first=True), "n": [row["n"] for row in rows]}
+
+
+def _loader(fields, form=list, collator=None, **options):
+    rows = [{"n": n, **fields(length)} for n, length in enumerate(LENGTHS)]
+    return lambda: bl.loader(form(rows), collator, **{"max_tokens": 30, "shuffle": True, "seed": 3, **options})
+
+
+def _with_length(n):
+    return {"input_ids": [5] * n, "length": n}
+
+
+# Loaders over rows that 3e35146 measured wrongly.
+MISMEASURED = {
+    "a column": _loader(_with_length, lengths="length", max_tokens=6),
+    "a column in a table": _loader(_with_length, pa.Table.from_pylist, lengths="length", max_tokens=6),
+    "a column in a stream": _loader(_with_length, iter, lengths="length", max_tokens=6),
+    "seconds": _loader(_with_length, lengths=lambda row: row["length"] * 0.9),
+    "seconds in a stream": _loader(_with_length, iter, lengths=lambda row: row["length"] * 0.9),
+    "listed seconds": _loader(_with_length, lengths=[n * 0.9 for n in LENGTHS]),
+    "frames": _loader(lambda n: {"input_features": torch.zeros(4, 9)}, max_tokens=20),
+    "pairs": _loader(lambda n: {"prompt": [5] * n, "chosen": [6], "rejected": [7, 7]}, collator=joined_pairs),
+}
+
+
+def rows_in(batches):
+    return [plain(batch["n"]) for batch in batches]
+
+
 HALF_FINISHED = {
     "half-classify": classify,
     "half-stream": lambda out: classify(out, iter(ROWS)),
@@ -100,7 +132,19 @@ def _interrupted(passes):
         yield
 
 
+def save_mismeasured():
+    saved = {}
+    for name, make in MISMEASURED.items():
+        (batches := make()).set_epoch(2)
+        rest = iter(batches)
+        for _ in range(3):
+            next(rest)
+        saved[name] = {"state": batches.state_dict(), "rest": rows_in(rest)}
+    (FOLDER / "mismeasured.json").write_text(json.dumps(saved))
+
+
 if __name__ == "__main__":
+    save_mismeasured()
     for name in ("finished", *HALF_FINISHED):
         shutil.rmtree(FOLDER / name, ignore_errors=True)
     for seed, name in enumerate(("pooler", "teacher")):

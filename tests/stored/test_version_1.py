@@ -1,7 +1,9 @@
 """What commit 3e35146 stored opens whole and resumes. The fixtures are that commit's own files."""
 
+import itertools
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -90,6 +92,39 @@ def test_a_loader_state_resumes_with_the_rest_of_its_epoch():
     saved, batches = json.loads((jobs.FOLDER / "loader.json").read_text()), jobs.loader()
     batches.load_state_dict(saved["state"])
     assert [batch.row_ids for batch in batches] == saved["rest"] != []
+
+
+@pytest.mark.parametrize("name", jobs.MISMEASURED)
+def test_a_loader_state_resumes_with_its_own_batches_where_rows_are_now_measured_otherwise(name):
+    saved, make = json.loads((jobs.FOLDER / "mismeasured.json").read_text())[name], jobs.MISMEASURED[name]
+    first, second, new = make(), make(), make()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        first.load_state_dict(saved["state"])
+        rows = jobs.rows_in(itertools.islice(first, 2))
+        second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        assert rows + jobs.rows_in(second) == saved["rest"]
+    assert any("earlier batchloom" in str(warning.message) for warning in seen) == ("stream" not in name)
+    new.set_epoch(2)
+    assert jobs.rows_in(new)[3:] != saved["rest"]
+
+
+def test_after_a_state_of_version_1_a_loader_keeps_its_length_and_a_stream_gets_right_batches_in_the_next_epoch():
+    saved = json.loads((jobs.FOLDER / "mismeasured.json").read_text())
+    stored, stream, new = (jobs.MISMEASURED[f"a column{form}"]() for form in ("", " in a stream", " in a stream"))
+    with pytest.warns(bl.BatchWarning, match="earlier batchloom"):
+        stored.load_state_dict(saved["a column"]["state"])
+    stream.load_state_dict(saved["a column in a stream"]["state"])
+    for batches in (stored, stream, new):
+        batches.set_epoch(3)
+    assert len(stored) == 3 + len(saved["a column"]["rest"])
+    assert jobs.rows_in(stream) == jobs.rows_in(new)
+
+
+def test_a_loader_state_of_other_lengths_is_still_refused():
+    state = json.loads((jobs.FOLDER / "loader.json").read_text())["state"]
+    with pytest.raises(bl.BatchError, match="lengths_checksum"):
+        bl.loader(jobs.ROWS[::-1], max_tokens=30, shuffle=True, seed=3).load_state_dict(state)
 
 
 def test_a_resumed_folder_is_of_version_2(copy_of):

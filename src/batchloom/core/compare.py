@@ -13,6 +13,7 @@ HALF = (torch.float16, torch.bfloat16)
 _TOLERANCE, _HALF_TOLERANCE = 2e-4, 0.1
 # A value as large as this that is equal on both sides is a mask, such as -1e9, and says nothing of the scale.
 _MASK_SIZE = 1e4
+_SLICE_ELEMENTS = 2**20
 
 
 def difference(first: Any, second: Any) -> float:
@@ -39,16 +40,20 @@ def _leaf_difference(first: Any, second: Any) -> float:
         return float("inf") if comparable and first != second else 0.0
     if first.shape != second.shape:
         return float("inf")
-    if not first.is_floating_point():
-        return 0.0 if torch.equal(first, second) else float("inf")
-    first, second = first.float(), second.float()
-    unequal = (first != second) & ~(first.isnan() & second.isnan())
-    if not unequal.any():
+    if torch.equal(first, second):
         return 0.0
+    if not first.is_floating_point():
+        return float("inf")
     # Values that are all near zero are often what is left of a sum of larger ones, and carry its rounding.
-    sizes = second.nan_to_num(0, 0, 0).abs()
-    scale = max(float(sizes[unequal | (sizes < _MASK_SIZE)].max()), 0.01)
-    return float((first - second)[unequal].abs().nan_to_num(float("inf")).max()) / scale
+    gap, scale = 0.0, 0.01
+    # A slice at a time, since each step here makes a copy, and logits over a vocabulary are large.
+    for ours, theirs in zip(*(torch.split(whole.flatten(), _SLICE_ELEMENTS) for whole in (first, second)), strict=True):
+        ours, theirs = ours.float(), theirs.float()
+        if (unequal := (ours != theirs) & ~(ours.isnan() & theirs.isnan())).any():
+            gap = max(gap, float(torch.where(unequal, ours - theirs, 0).abs().nan_to_num(float("inf")).max()))
+        sizes = theirs.nan_to_num(0, 0, 0).abs()
+        scale = max(scale, float(torch.where(unequal | (sizes < _MASK_SIZE), sizes, 0).max()))
+    return gap / scale
 
 
 def is_half(value: Any) -> bool:

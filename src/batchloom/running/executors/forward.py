@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS
+from batchloom.batching.names import IDS, LABELS
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo
 from batchloom.core.tree import map_leaves, name_of, split_except_numbers, walk
@@ -26,12 +26,14 @@ from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options, Step
 from batchloom.running.scoring.loss import OF_THE_BATCH, REPLAYED, RowLoss, Terms, checked_losses, loss_terms
+from batchloom.running.unbatch.axes import PackedRule, TensorRule
 from batchloom.running.unbatch.infer_axes import choose_rows
 from batchloom.running.unbatch.outputs import named_outputs
 from batchloom.running.unbatch.rows import Rules, Unbatcher
 
 # So many of a position's logits are compared. A leak moves them all.
 LOGIT_COLUMNS = 256
+_LOGITS = ("logits",)
 
 
 class ForwardExecutor:
@@ -41,7 +43,7 @@ class ForwardExecutor:
         self, model: ModelInfo, collator: CollatorInfo, options: Options, step: Step, transfer: Transfer
     ) -> None:
         self.model, self.collator, self.options, self.step, self.transfer = model, collator, options, step, transfer
-        is_stock = model.is_transformers and isinstance(step, ModelCall)
+        self._is_stock = is_stock = model.is_transformers and isinstance(step, ModelCall)
         self.losses = BatchLoss(model, collator, lambda batch: self._start(batch)[1]().terms, self._is_coarse, is_stock)
         self._unbatcher = Unbatcher({**getattr(step, "axes", {}), **(options.axes or {})}, model.prompt_tokens)
         self._assembler = Assembler(model, collator, options)
@@ -170,7 +172,7 @@ class ForwardExecutor:
     def _rules(self, batch: PreparedBatch, returned: Returned) -> tuple[Rules, list[tuple[PreparedBatch, Returned]]]:
         """How to cut the outputs, and the probes that it took to find out."""
         rules = self._unbatcher.all_declared(returned.outputs) or self._unbatcher.known(returned.outputs, batch.axes)
-        if rules is not None:
+        if (rules := rules or self._vocabulary_rules(batch, returned)) is not None:
             return rules, []
         if self.transfer.device.type == "cpu":  # The model may write its next outputs into the same memory.
             returned.outputs, returned.terms = _clone([returned.outputs, returned.terms])
@@ -182,6 +184,18 @@ class ForwardExecutor:
             self._takes_one_row_only, probes = not is_out_of_memory(error), []
         runs = [(run.outputs, ran.axes) for ran, run in [(batch, returned), *probes]]
         return self._unbatcher.learn(runs), probes
+
+    def _vocabulary_rules(self, batch: PreparedBatch, returned: Returned) -> Rules | None:
+        """A stock language model's logits follow its tokens. A probe would hold several more copies of them."""
+        if not self._is_stock or self.model.head is None or list(returned.outputs) != [_LOGITS]:
+            return None
+        tokens = (LABELS if self.model.is_encoder_decoder else IDS,)
+        if (placement := batch.axes.placements.get(tokens)) is None or placement.layout.ndim != 1:
+            return None
+        padded = TensorRule(0, ((tokens, 0), None))
+        rule = PackedRule.declared(padded, batch.axes) or padded
+        fits = rule.view(returned.outputs[_LOGITS], batch.axes) is not None
+        return Rules({_LOGITS: rule}, set(), {}, {}) if fits else None
 
     def _probe(self, batch: PreparedBatch, positions: list[int]) -> tuple[PreparedBatch, Returned]:
         probe = batch.unpadded(positions)
