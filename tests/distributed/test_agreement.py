@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
+import warnings
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from batchloom.running.inputs import sharing
 from tests.distributed.ranks import on_ranks, refusal
 from tests.promise.draws import Replayed, Tensors
 from tests.results import job
+from tests.running.test_loss_kinds import in_batch_negatives, plain_batches
 from tests.support import Pooler, assert_close, random_lengths, token_rows
 
 ROWS = [{**row, "n": n} for n, row in enumerate(token_rows(random_lengths(600)))]
@@ -222,6 +224,34 @@ def run_shrinking_data(_):
 
 def test_data_that_shrinks_under_a_run_is_refused():
     assert all("had 60 rows, but 40 were run" in message for message in on_ranks(2, run_shrinking_data))
+
+
+def run_coupled(_, out, failing_row):
+    def step(model, batch):
+        if batch.row_ids[0] == failing_row and batch.num_rows == 7:
+            raise torch.OutOfMemoryError
+        return in_batch_negatives(model, batch)
+
+    torch.manual_seed(0)
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(sharing, "WINDOW_BYTES", 5000),
+        contextlib.suppress(bl.BatchError),
+    ):
+        warnings.filterwarnings("ignore", ".*depends on the batch")
+        bl.evaluate(Pooler(), iter(token_rows(random_lengths(60))), step=step, batch_size=7, out=out)
+
+
+def test_a_loss_that_compares_rows_has_the_same_batches_on_ranks_whose_windows_end_early_and_after_a_resume(tmp_path):
+    on_ranks(2, run_coupled, tmp_path, 49)
+    on_ranks(2, run_coupled, tmp_path, None)
+    torch.manual_seed(0)
+    results, expected = (
+        bl.Results.open(tmp_path),
+        plain_batches(in_batch_negatives, Pooler(), token_rows(random_lengths(60)), 7),
+    )
+    assert 0 < results.stats["resumed_rows"] < 60
+    assert results.metrics["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def overwrite(rank, out, keep):
