@@ -39,6 +39,20 @@ def causal(rng):
     return Task(model, _causal_fields(rng), reference, outputs, collator, classes=VOCAB, packs=True)
 
 
+def share(rng):
+    """Rows made of two tokens, which have prefixes in common at every depth."""
+    model, others = a_model(rng, ["gpt2", "llama", "mixtral"], "ForCausalLM")[0], _causal_fields(rng)
+
+    def fields(rng, length):
+        return {"input_ids": rng.choices([5, 6], [6, 1], k=length), **others(rng, length)}
+
+    def reference(model, row, _):
+        return by_class(forward(model, row)["logits"][:-1], _labels_of_next_tokens(row))
+
+    outputs, collator = ["log_prob", "token_log_probs"], {"objective": bl.CausalLM()}
+    return Task(model, fields, reference, outputs, collator, most_rows=30, packs=True)
+
+
 def slide(rng):
     context = rng.randint(4, 12)
     stride = rng.randint(max(context // 3, 1), context - 1)
@@ -108,4 +122,4 @@ def generate(rng):
     return Task(model, fields, reference, ["sequences"], collator, step, most_rows=5)
 
 
-LANGUAGE_TASKS = [causal, causal, slide, unmask, translate, generate]
+LANGUAGE_TASKS = [causal, causal, share, slide, unmask, translate, generate]

@@ -14,12 +14,16 @@ import torch
 import batchloom as bl
 from batchloom.core.model import Borrowed, ModelInfo
 from batchloom.loading.fetching import Fetched
+from batchloom.loading.plan import Budget
 from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
-from batchloom.running.executors.ladder import RUNGS, Ladder
+from batchloom.running.executors.ladder import RUNGS
+from batchloom.running.executors.language import LanguageExecutor
+from batchloom.running.executors.prefixes import NotSharedError, PrefixExecutor
 from batchloom.running.executors.recovery import Recovery
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.prepared import Preparer
+from batchloom.running.loop import ladder_for
 from batchloom.running.options import Options
 from batchloom.running.run import executor_for
 from tests.simulated_device import simulated
@@ -36,6 +40,16 @@ def log_probs_alone(model, ids):
     return logits_alone(model, ids)[:-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
 
 
+def as_choices(row):
+    ids = row["input_ids"]
+    choices = [ids, [*ids[:-1], 7, 8]]
+    return {**row, "input_ids": choices, "completion_mask": [[0] + [1] * (len(own) - 1) for own in choices]}
+
+
+def choices_alone(model, ids):
+    return torch.stack([log_probs_alone(model, own).sum() for own in as_choices({"input_ids": ids})["input_ids"]])
+
+
 def tokens_alone(model, ids):
     return model.generate(torch.tensor([ids], device=model.device), max_new_tokens=4)[0, len(ids) :]
 
@@ -46,13 +60,15 @@ JOBS = {
     "ForwardExecutor, packs": (bl.Collator(pack=True), lambda model, batch: model(**batch), "logits", logits_alone),
     "LanguageExecutor": (bl.Collator(objective=bl.CausalLM()), None, "token_log_probs", log_probs_alone),
     "LanguageExecutor, packs": (bl.Collator(pack=True), None, "token_log_probs", log_probs_alone),
+    "PrefixExecutor": (bl.Collator(objective=bl.CausalLM()), None, "token_log_probs", log_probs_alone),
+    "ChoicesExecutor": (bl.Collator(objective=bl.Choices()), None, "log_prob", choices_alone),
     "GenerateExecutor": (bl.Collator(multiple_of=4), bl.Generate(4), "sequences", tokens_alone),
 }
 
 
 def on_rung(name):
     def wrap(executor):
-        ladder = Ladder(executor, check=True)
+        ladder = ladder_for(executor, shares=name == "shared" and isinstance(executor, LanguageExecutor))
         ladder.go_down(name, None)
         return ladder
 
@@ -96,6 +112,11 @@ def cases():
     for job, (name, setting) in itertools.product(JOBS, SETTINGS.items()):
         is_real_gpu = name.startswith("cuda")
         wrappers = WRAPPERS if name == "float32" or is_real_gpu else ("bare", RUNGS[0].name)
+        # The one is a rung itself, and the other gets its rows from a ladder.
+        if job in ("PrefixExecutor", "ChoicesExecutor"):
+            wrappers = (
+                ["bare"] if job == "PrefixExecutor" else [own for own in wrappers if own not in ("bare", "recovery")]
+            )
         for wrapper, behind in itertools.product(wrappers, [0, 1] if name == "float32" else [0]):
             marks = [pytest.mark.cuda] * is_real_gpu
             yield pytest.param((job, wrapper, setting, behind), id=f"{job}-{wrapper}-{name}-{behind}", marks=marks)
@@ -122,10 +143,15 @@ class Subject:
         info, options = ModelInfo.of(model), Options(keep=(self.name, "name"), step=step)
         collator = CollatorInfo.of(for_evaluation(collator, info))
         self.base = executor_for(info, collator, options, transfer)
+        self.base = PrefixExecutor(self.base) if job == "PrefixExecutor" else self.base
         self.executor, self._preparer = WRAPPERS[wrapper](self.base), Preparer(collator, options.names)
+        self._budget = Budget(64, None) if wrapper == "shared" else None
+        self._as_row = as_choices if job == "ChoicesExecutor" else dict
 
     def submit(self, ids, rows=ROWS):
-        self.executor.submit(self._preparer.prepare(Fetched(list(ids), [rows[row] for row in ids])))
+        batch = self._preparer.prepare(Fetched(list(ids), [self._as_row(rows[row]) for row in ids]))
+        batch.budget = self._budget
+        self.executor.submit(batch)
 
     def assert_as_alone(self, finished, ids):
         assert sorted(row for rows in finished for row in rows.row_ids) == sorted(ids)
@@ -149,7 +175,7 @@ def subject(request, monkeypatch):
 
 
 def test_every_executor_has_a_job_here():
-    kinds = {ForwardExecutor, *ForwardExecutor.__subclasses__()}
+    kinds = {ForwardExecutor, PrefixExecutor, *ForwardExecutor.__subclasses__(), *LanguageExecutor.__subclasses__()}
     assert {kind.__name__ for kind in kinds} == {job.partition(",")[0] for job in JOBS}
 
 
@@ -171,7 +197,9 @@ def test_reading_may_stop_after_any_rows(subject):
 def test_after_an_error_it_holds_no_rows_and_goes_on(subject):
     subject.submit([0, 1], [ROWS[0], {**ROWS[1], "input_ids": [5, VOCAB]}])
     subject.submit([2, 3])
-    with pytest.raises((IndexError, bl.BatchError) if subject.executor is subject.base else bl.BatchError):
+    with pytest.raises(
+        (IndexError, NotSharedError, bl.BatchError) if subject.executor is subject.base else bl.BatchError
+    ):
         list(subject.executor.finished(wait=True))
     assert list(subject.executor.finished(wait=True)) == []
     subject.submit([3, 4])

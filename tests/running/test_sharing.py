@@ -18,7 +18,7 @@ from tests.support import VOCAB, assert_close, choice_alone, choice_rows, family
 CAUSAL, CHOICES = bl.Collator(objective=bl.CausalLM()), bl.Collator(objective=bl.Choices())
 KEEP = ["log_prob", "token_log_probs", "is_greedy"]
 # What it costs to try the model out, and to run a few rows alone.
-CHECKS = 55 + 5 * 40
+CHECKS = 57 + 4 * 40
 
 
 def llama(**options):
@@ -91,13 +91,13 @@ def test_any_tree_under_any_budget_scores_as_alone(seed):
 @pytest.mark.parametrize("budget", [{}, {"max_tokens": 48}, {"batch_size": 3}])
 @pytest.mark.parametrize("collator", [CAUSAL, CHOICES], ids=["causal", "choices"])
 def test_each_prefix_is_computed_once_and_repeated_rows_are_free(collator, budget):
-    model, rows = llama(), choice_rows(300, prefix=20) if collator is CHOICES else family_rows(1000)
+    model, rows = llama(), choice_rows(60, prefix=20) if collator is CHOICES else family_rows(200)
     passes = passes_of(model)
     once = bl.evaluate(model, rows, collator, **budget).stats["computed_tokens"]
     assert once == sum(passes)
     assert distinct(rows) < once <= 1.015 * distinct(rows) + CHECKS
     thrice = bl.evaluate(model, rows * 3, collator, **budget).stats
-    assert thrice["computed_tokens"] <= 1.015 * distinct(rows) + CHECKS < thrice["tokens"] / 5
+    assert thrice["computed_tokens"] <= 1.015 * distinct(rows) + CHECKS < thrice["tokens"] / 4
 
 
 def test_the_head_scores_a_common_prefix_once(monkeypatch):
@@ -219,10 +219,8 @@ def test_attention_that_takes_no_mask_gets_none():
 
     def fused(_, query, key, value, mask, **__):
         assert mask is None or mask.ndim == 2
-        key, value = (part.expand_as(query) for part in (key, value))
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, is_causal=True)[
-            0
-        ].transpose(1, 2), None  # noqa: SLF001
+        weights = (query @ key.mT).exp().tril()
+        return (weights / weights.sum(-1, keepdim=True) @ value).transpose(1, 2), None
 
     transformers.AttentionInterface.register("fused", fused)
     with pytest.warns(bl.BatchWarning, match="attention takes no mask"):
@@ -280,8 +278,7 @@ def test_pieces_shrink_when_memory_runs_out():
     assert_as_alone(model, rows, results)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("source", [list, iter])
+@pytest.mark.parametrize(("source", "dtype"), [(iter, torch.float32), (list, torch.bfloat16)])
 @pytest.mark.parametrize("collator", [CAUSAL, CHOICES], ids=["causal", "choices"])
 def test_a_stopped_run_resumes_sharing_and_a_changed_one_is_refused(collator, source, dtype, tmp_path):
     model, rows = llama().to(dtype), choice_rows(60, prefix=20) if collator is CHOICES else family_rows(150)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.distributed.lockstep import Lockstep
@@ -25,12 +24,17 @@ class NeedsBatchesError(BatchError):
     """The loss depends on the batch, and the caller has chosen none. All ranks raise it at the same point."""
 
 
+def ladder_for(executor: ForwardExecutor, shares: bool) -> Ladder:
+    if isinstance(executor, ChoicesExecutor):
+        return ChoicesLadder(executor, executor.options.check, shares)
+    return Ladder(executor, executor.options.check, shares)
+
+
 class Loop:
     """Call its methods inside the guard of `lockstep`. `progress` hears how many rows this rank has finished."""
 
     def __init__(self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep, shares: bool = False) -> None:
-        ladder: Any = ChoicesLadder if isinstance(executor, ChoicesExecutor) else Ladder
-        self.ladder: Ladder = ladder(executor, executor.options.check, shares)
+        self.ladder = ladder_for(executor, shares)
         self.progress: list[Callable[[int], None]] = []
         self._executor, self._sink, self._lockstep = executor, sink, lockstep
         self._keeps_batches = False

@@ -57,7 +57,8 @@ class TreeModel:
     def __init__(self, plain: LanguageExecutor) -> None:
         self._plain, self._model, config = plain, plain.model, text_config(plain.model.inner)
         # A mask of our own takes the place of the model's sliding window, so it must hold that too.
-        window = getattr(config, "sliding_window", None) or None
+        # Moshi has one in its cache only, and not in a pass over a row.
+        window = None if config.model_type == "moshi" else getattr(config, "sliding_window", None) or None
         kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL]
         self._windows = {kind: window if kind == _SLIDING else None for kind in kinds}
         # Older models cut their causal mask out of a table.
@@ -151,5 +152,10 @@ class _Attention(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", None)
-        self.takes_mask |= name == "scaled_dot_product_attention" or (name == "softmax" and args[0].ndim > 3)
+        self.takes_mask |= name == "scaled_dot_product_attention" or (name == "softmax" and _has_heads(args[0]))
         return func(*args, **(kwargs or {}))
+
+
+def _has_heads(scores: torch.Tensor) -> bool:
+    """A router's scores for one row have none."""
+    return scores.ndim > 2 and scores.shape[:-2].numel() > 1

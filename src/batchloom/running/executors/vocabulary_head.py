@@ -38,7 +38,7 @@ class TargetScores(NamedTuple):
 
 class Head:
     def __init__(self, model: ModelInfo, finds_misses: bool) -> None:
-        self._layer, self._finds_misses = model.head, finds_misses
+        self._layer, self._finds_misses, self._is_known = model.head, finds_misses, False
         config = text_config(model.inner)
         settings = ((after, getattr(config, name, None)) for name, after in _AFTER_HEAD.items())
         self._after = [(after, value) for after, value in settings if isinstance(value, (int, float)) and value]
@@ -68,8 +68,11 @@ class Head:
         logits = outputs.pop("logits", None)
         if len(seen) != 2 or logits is None or logits.shape != seen[1].shape:
             raise HeadDiffersError
-        if not (logits == self._finished(seen[1]).to(logits.device)).all():
-            raise HeadDiffersError
+        while not (logits == self._finished(seen[1]).to(logits.device)).all():
+            if self._is_known or not self._after:
+                raise HeadDiffersError
+            self._after = []  # Some models use such a setting before the head.
+        self._is_known = True
         return outputs, seen[0]
 
     def scores(self, states: torch.Tensor, targets: torch.Tensor, owners: Ints | None = None) -> TargetScores:
