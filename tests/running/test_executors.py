@@ -15,17 +15,19 @@ import batchloom as bl
 from batchloom.core.model import Borrowed, ModelInfo
 from batchloom.loading.fetching import Fetched
 from batchloom.loading.plan import Budget
+from batchloom.running.executors.base import NotSharedError
+from batchloom.running.executors.decode import DecodeExecutor
 from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.ladder import RUNGS
 from batchloom.running.executors.language import LanguageExecutor
-from batchloom.running.executors.prefixes import NotSharedError, PrefixExecutor
+from batchloom.running.executors.prefixes import PrefixExecutor
 from batchloom.running.executors.recovery import Recovery
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.prepared import Preparer
 from batchloom.running.loop import ladder_for
 from batchloom.running.options import Options
-from batchloom.running.run import executor_for
+from batchloom.running.run import executor_for, top_rung_for
 from tests.simulated_device import simulated
 from tests.support import VOCAB, assert_close, tiny, token_rows
 
@@ -63,12 +65,14 @@ JOBS = {
     "PrefixExecutor": (bl.Collator(objective=bl.CausalLM()), None, "token_log_probs", log_probs_alone),
     "ChoicesExecutor": (bl.Collator(objective=bl.Choices()), None, "log_prob", choices_alone),
     "GenerateExecutor": (bl.Collator(multiple_of=4), bl.Generate(4), "sequences", tokens_alone),
+    "DecodeExecutor": (bl.Collator(multiple_of=4), bl.Generate(4), "sequences", tokens_alone),
 }
+TOP_RUNGS = ("PrefixExecutor", "DecodeExecutor")
 
 
 def on_rung(name):
     def wrap(executor):
-        ladder = ladder_for(executor, shares=name == "shared" and isinstance(executor, LanguageExecutor))
+        ladder = ladder_for(executor, top_rung_for(executor) if name == "shared" else None)
         ladder.go_down(name, None)
         return ladder
 
@@ -112,11 +116,9 @@ def cases():
     for job, (name, setting) in itertools.product(JOBS, SETTINGS.items()):
         is_real_gpu = name.startswith("cuda")
         wrappers = WRAPPERS if name == "float32" or is_real_gpu else ("bare", RUNGS[0].name)
-        # The one is a rung itself, and the other gets its rows from a ladder.
-        if job in ("PrefixExecutor", "ChoicesExecutor"):
-            wrappers = (
-                ["bare"] if job == "PrefixExecutor" else [own for own in wrappers if own not in ("bare", "recovery")]
-            )
+        # Those are a rung themselves, and this one gets its rows from a ladder.
+        if job in (*TOP_RUNGS, "ChoicesExecutor"):
+            wrappers = ["bare"] if job in TOP_RUNGS else [own for own in wrappers if own not in ("bare", "recovery")]
         for wrapper, behind in itertools.product(wrappers, [0, 1] if name == "float32" else [0]):
             marks = [pytest.mark.cuda] * is_real_gpu
             yield pytest.param((job, wrapper, setting, behind), id=f"{job}-{wrapper}-{name}-{behind}", marks=marks)
@@ -143,7 +145,7 @@ class Subject:
         info, options = ModelInfo.of(model), Options(keep=(self.name, "name"), step=step)
         collator = CollatorInfo.of(for_evaluation(collator, info))
         self.base = executor_for(info, collator, options, transfer)
-        self.base = PrefixExecutor(self.base) if job == "PrefixExecutor" else self.base
+        self.base = top_rung_for(self.base) if job in TOP_RUNGS else self.base
         self.executor, self._preparer = WRAPPERS[wrapper](self.base), Preparer(collator, options.names)
         self._budget = Budget(64, None) if wrapper == "shared" else None
         self._as_row = as_choices if job == "ChoicesExecutor" else dict
@@ -175,7 +177,13 @@ def subject(request, monkeypatch):
 
 
 def test_every_executor_has_a_job_here():
-    kinds = {ForwardExecutor, PrefixExecutor, *ForwardExecutor.__subclasses__(), *LanguageExecutor.__subclasses__()}
+    kinds = {
+        ForwardExecutor,
+        PrefixExecutor,
+        DecodeExecutor,
+        *ForwardExecutor.__subclasses__(),
+        *LanguageExecutor.__subclasses__(),
+    }
     assert {kind.__name__ for kind in kinds} == {job.partition(",")[0] for job in JOBS}
 
 

@@ -1,3 +1,4 @@
+import warnings
 from collections import Counter
 from types import SimpleNamespace
 
@@ -65,19 +66,26 @@ def test_the_collators_tokenizer_decodes_unless_the_rows_have_a_text():
 @pytest.mark.parametrize(
     ("family", "options", "batching", "most_rows"),
     [
-        ("gpt2", {}, "padded", 4),
-        ("gpt2", {"repetition_penalty": 1.2}, "equal shapes", 2),
+        ("gpt2", {"repetition_penalty": 1.2}, "continuous", 4),
+        ("gpt2", {"num_beams": 2}, "padded", 8),
+        ("gpt2", {"num_beams": 2, "repetition_penalty": 1.2}, "equal shapes", 4),
         ("t5", {"repetition_penalty": 1.2}, "padded", 4),
         ("t5", {"encoder_repetition_penalty": 1.2}, "equal shapes", 2),
         ("gpt2", {"max_time": 60.0}, "alone", 1),
     ],
     ids=str,
 )
-def test_stats_tell_when_the_options_keep_rows_apart(family, options, batching, most_rows):
+def test_stats_and_one_warning_tell_when_the_options_keep_rows_apart(family, options, batching, most_rows):
     model, sizes = generator(family), []
-    model.lm_head.register_forward_pre_hook(lambda _, states: sizes.append(len(states[0])))
-    results = bl.evaluate(model, token_rows([3, 5, 3, 5]), step=bl.Generate(2, **options), keep="sequences")
+    model.lm_head.register_forward_pre_hook(lambda _, states: sizes.append(len(states[0]) * (states[0].ndim == 3)))
+    step = bl.Generate(2, eos_token_id=59, **options)
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always", bl.BatchWarning)
+        results = bl.evaluate(model, token_rows([3, 5, 3, 5]), step=step, keep="sequences")
     assert (results.stats["batching"], max(sizes)) == (batching, most_rows)
+    said = [str(notice.message) for notice in notices if notice.category is bl.BatchWarning]
+    assert len(said) == (batching in ("equal shapes", "alone"))
+    assert all(list(options)[-1] in notice and "slow" in notice for notice in said)
 
 
 def test_the_step_also_works_on_its_own():

@@ -17,6 +17,7 @@ from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
 from batchloom.core.model import config_value, unwrap
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
+from batchloom.running.executors.completions import Completion
 from batchloom.running.executors.generate import Generate, holds_the_answer
 from batchloom.running.scoring.loss import LOSS_NAMES
 
@@ -45,9 +46,12 @@ class TrainerGenerate(Generate):
         self._trainer, self._losses, self.prediction_names = trainer, losses, [PREDICTIONS]
         super().__init__(new_tokens or (length - 1 if length else _DEFAULT_NEW_TOKENS), seed=args.seed, **options)
 
-    def __call__(self, model: Any, batch: Batch) -> dict[str, list[Any]]:
+    def room(self, prompt_length: int) -> int:
+        return self.max_new_tokens if self._max_length is None or self._is_seq2seq else self._max_length - prompt_length
+
+    def outputs(self, model: Any, batch: Batch, completions: list[list[Completion]]) -> dict[str, list[Any]]:
         prompts = self._prompts(model, batch)
-        sequences = self._sequences(model, batch, prompts)
+        sequences = [row[0].tokens if len(row) == 1 else [own.tokens for own in row] for row in completions]
         labels = _by_row(batch, LABELS)
         predictions: list[Any] = [
             [torch.cat([prompt, one]) for one in own] if isinstance(own, list) else torch.cat([prompt, own])
@@ -61,9 +65,10 @@ class TrainerGenerate(Generate):
         losses = {name: [column[row] for row in batch.row_ids or ()] for name, column in self._losses.items()}
         return {"sequences": sequences, PREDICTIONS: predictions, LABEL_IDS: labels, INPUTS: inputs or [], **losses}
 
-    def _sequences(self, model: Any, batch: Batch, prompts: list[torch.Tensor]) -> list[Any]:
+    def complete(self, model: Any, batch: Batch) -> list[list[Completion]]:
         if self._max_length is None:
-            return super().__call__(model, batch)["sequences"]
+            return super().complete(model, batch)
+        prompts = self._prompts(model, batch)
         # `max_length` counts the prompt, so only rows of one length have the same room.
         lengths, generator = np.array(list(map(len, prompts))), model if hasattr(model, "generate") else unwrap(model)
         sequences: list[Any] = [None] * len(prompts)
@@ -79,7 +84,7 @@ class TrainerGenerate(Generate):
                 problem = f"{length} tokens leave no room within max_length={self._max_length}. Pass max_new_tokens=."
                 raise BatchError(problem, field=IDS, position=positions[0])
             with swapped(generator, generate=up_to_max_length):
-                made = super().__call__(model, batch.select(positions))["sequences"]
+                made = super().complete(model, batch.select(positions))
             for position, own in zip(positions, made, strict=True):
                 sequences[position] = own
         return sequences

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.results.results import Results
-from batchloom.running.executors.base import CoupledLossError
+from batchloom.running.executors.base import CoupledLossError, SharingExecutor
 from batchloom.running.executors.choices import ChoicesExecutor, ChoicesLadder
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.ladder import AS_GIVEN, SHARED, Ladder
@@ -24,17 +24,19 @@ class NeedsBatchesError(BatchError):
     """The loss depends on the batch, and the caller has chosen none. All ranks raise it at the same point."""
 
 
-def ladder_for(executor: ForwardExecutor, shares: bool) -> Ladder:
+def ladder_for(executor: ForwardExecutor, top: SharingExecutor | None) -> Ladder:
     if isinstance(executor, ChoicesExecutor):
-        return ChoicesLadder(executor, executor.options.check, shares)
-    return Ladder(executor, executor.options.check, shares)
+        return ChoicesLadder(executor, executor.options.check, top)
+    return Ladder(executor, executor.options.check, top)
 
 
 class Loop:
     """Call its methods inside the guard of `lockstep`. `progress` hears how many rows this rank has finished."""
 
-    def __init__(self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep, shares: bool = False) -> None:
-        self.ladder = ladder_for(executor, shares)
+    def __init__(
+        self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep, top: SharingExecutor | None = None
+    ) -> None:
+        self.ladder, self._top = ladder_for(executor, top), top or SHARED
         self.progress: list[Callable[[int], None]] = []
         self._executor, self._sink, self._lockstep = executor, sink, lockstep
         self._keeps_batches = False
@@ -125,7 +127,7 @@ class Loop:
         self._take_lowest_rung()
         window, stride = self._executor.window, self._executor.options.stride
         results, totals = self._sink.collect()
-        rung = SHARED if totals.shared_rows else self.ladder.plain_rung
+        rung = self._top if totals.shared_rows else self.ladder.plain_rung
         results.stats.update(totals.stats(window, isinstance(self._executor, LanguageExecutor)), batching=rung.name)
         results.stats["seconds"] = time.perf_counter() - started
         self._sink.finish(results)

@@ -24,13 +24,13 @@ from batchloom.loading.sizes import check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.results.results import Results
 from batchloom.running.executors.choices import ChoicesExecutor
+from batchloom.running.executors.decode import DecodeExecutor, why_not_decoded
 from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.language import LanguageExecutor
 from batchloom.running.executors.model_call import ModelCall
-from batchloom.running.executors.prefixes import not_shared
-from batchloom.running.executors.tree_model import why_not_shared
+from batchloom.running.executors.prefixes import PrefixExecutor, why_not_shared
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.families import Families
 from batchloom.running.inputs.prepared import Preparer
@@ -56,14 +56,25 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
     return (LanguageExecutor if scores_language else ForwardExecutor)(model, collator, options, step, transfer)
 
 
-def _families(executor: ForwardExecutor) -> Families | None:
-    share, reason = executor.options.share, why_not_shared(executor)
-    if share and reason and not (isinstance(executor, ChoicesExecutor) and executor.model.is_encoder_decoder):
-        warn(not_shared(reason))
-    if share is False or reason or not isinstance(executor, LanguageExecutor):
+def top_rung_for(executor: ForwardExecutor) -> PrefixExecutor | DecodeExecutor | None:
+    """The executor on which rows share what they compute, if there is one for this work and this model."""
+    share, reason, cost = executor.options.share, None, PrefixExecutor.cost
+    if share is False or (isinstance(executor, ChoicesExecutor) and executor.model.is_encoder_decoder):
         return None
+    if isinstance(executor, GenerateExecutor):
+        if (reason := why_not_decoded(executor)) is None:
+            return DecodeExecutor(executor)
+        cost = DecodeExecutor.cost
+    elif isinstance(executor, LanguageExecutor) and (reason := why_not_shared(executor)) is None:
+        return PrefixExecutor(executor)
+    if share:
+        warn(f"{cost}: {reason or 'that is for CausalLM(), Choices() and Generate, with no step or loss of your own'}.")
+    return None
+
+
+def _families(executor: LanguageExecutor) -> Families:
     # On an accelerator a tree loses the attention kernels that need no mask.
-    least_saving = 0 if share else 0.045 if executor.transfer.device.type == "cpu" else 0.25
+    least_saving = 0 if executor.options.share else 0.045 if executor.transfer.device.type == "cpu" else 0.25
     return Families(executor.collator.fields, executor.needs_only_tokens, least_saving)
 
 
@@ -121,7 +132,9 @@ class Run:
         if lockstep.ranks.size > 1:
             require_same(lockstep, settings_of(executor) | {"share=": options.share}, "The results would be a mix.")
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
-        self._schedule.families = _families(executor)
+        self._top = top_rung_for(executor)
+        if self._top and isinstance(executor, LanguageExecutor):
+            self._schedule.families = _families(executor)
         executor.losses.sample = self._schedule.sample
 
     @contextmanager
@@ -144,7 +157,7 @@ class Run:
     def steps(self, sink: Sink, progress: Callable[[int], None] | None = None) -> Generator[bool, None, None]:
         """The pauses of `Loop.run`. Advance it only inside `active()`."""
         schedule, lockstep, shows = self._schedule, self._lockstep, self._options.progress
-        loop = Loop(self._executor, sink, lockstep, schedule.families is not None)
+        loop = Loop(self._executor, sink, lockstep, self._top)
         if not sink.passes_rows_on and (loop.ladder.may_fail or sink.done is not None):
             schedule.allow_rereading()
         if isinstance(sink, OnDisk):

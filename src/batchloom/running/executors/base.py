@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from batchloom.core.layout import Bools
 from batchloom.core.tree import Path
 from batchloom.results.chunk import Cells, Chunk
 from batchloom.running.inputs.prepared import PreparedBatch
@@ -30,6 +31,24 @@ class Executor(Protocol):
         """With `wait`, all remaining rows. Without it, some may stay on the device until a later call."""
 
 
+class SharingExecutor(Executor, Protocol):
+    """The top rung, on which rows share what they compute. It checks itself, and raises `NotSharedError` for any fault.
+
+    Attributes:
+        name: How rows run on it, for the stats.
+        cost: How they run without it, for a notice.
+    """
+
+    name: str
+    cost: str
+
+    def can_run(self, batch: PreparedBatch) -> Bools:
+        """Which of the rows may be submitted."""
+
+    def drop(self) -> None:
+        """Forget the rows that have not come out yet."""
+
+
 class CannotBatchError(Exception):
     """These rows have no right result together. With `needs_alone`, not even rows of equal shape would have."""
 
@@ -43,6 +62,17 @@ class CoupledLossError(CannotBatchError):
 
     def __init__(self) -> None:
         super().__init__("the loss compares the rows of a batch with each other, and depends on the batch")
+
+
+class NotSharedError(CannotBatchError):
+    """These rows cannot run on the top rung.
+
+    With `is_wrong`, a check has failed, which puts earlier rows in doubt. With `is_sudden`, the model had seemed fit.
+    """
+
+    def __init__(self, reason: str, *, is_wrong: bool = False, is_sudden: bool = False) -> None:
+        super().__init__(reason)
+        self.is_wrong, self.is_sudden = is_wrong, is_sudden
 
 
 class Logits(NamedTuple):

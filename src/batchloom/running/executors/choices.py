@@ -25,7 +25,7 @@ from batchloom.core.tree import Path, map_leaves
 from batchloom.loading.plan import Budget
 from batchloom.results.chunk import PREDICTIONS, Cells, Chunk
 from batchloom.running.executors.assembly import Assembler, Returned
-from batchloom.running.executors.base import Logits, Rows
+from batchloom.running.executors.base import Logits, Rows, SharingExecutor
 from batchloom.running.executors.device import Transfer
 from batchloom.running.executors.ladder import Ladder
 from batchloom.running.executors.language import LanguageExecutor
@@ -118,8 +118,8 @@ def _is_new_prompt(batch: Batch) -> torch.Tensor:
 class ChoicesLadder(Ladder):
     """Takes and gives rows. In between they are sequences, which are batched, shared and checked as any others are."""
 
-    def __init__(self, executor: ChoicesExecutor, check: bool, shares: bool = False) -> None:
-        super().__init__(executor, check, shares)
+    def __init__(self, executor: ChoicesExecutor, check: bool, top: SharingExecutor | None = None) -> None:
+        super().__init__(executor, check, top)
         self._choices, self._objective = executor, executor.collator.objective
         self._assembler = Assembler(executor.model, executor.collator, executor.options)
         self._unfinished: list[tuple[PreparedBatch, list[Rows]]] = []

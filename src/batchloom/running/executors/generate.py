@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
-from batchloom.core.errors import BatchError, require_positive, warn
+from batchloom.core.errors import BatchError, option, require_positive, warn
 from batchloom.core.model import ModelInfo, config_value, parameters_of, unwrap
-from batchloom.running.executors.base import Logits
+from batchloom.running.executors.assembly import wanted_outputs
+from batchloom.running.executors.base import Logits, Rows
+from batchloom.running.executors.completions import Completion, Stops, Watcher
 from batchloom.running.executors.device import Transfer
 from batchloom.running.executors.forward import ForwardExecutor
-from batchloom.running.executors.ladder import ALONE, EQUAL_SHAPES
+from batchloom.running.executors.ladder import ALONE, EQUAL_SHAPES, Rung
+from batchloom.running.executors.sampling import Sampler, sample_seed
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options
@@ -35,28 +38,29 @@ _READ_THE_PROMPT = {
     "watermarking_config": None,
 }
 _READ_THE_INPUT = {"encoder_repetition_penalty": 1.0, "encoder_no_repeat_ngram_size": 0}
-# With these a row may end without an end token, after which its padding could not be told from its text. The last
-# three need a batch of one anyway.
+# With the first two a row may end for reasons that only they know. The others need a batch of one anyway.
 _ONE_ROW_ONLY = {
-    "stop_strings": None,
     "stopping_criteria": None,
     "max_time": None,
     "assistant_model": None,
     "prompt_lookup_num_tokens": None,
     "guidance_scale": 1.0,
 }
-
-# In the order in which transformers applies them: the option, its class, and the value at which it does nothing.
-_WARPERS = (
-    ("temperature", "TemperatureLogitsWarper", 1.0),
-    ("top_k", "TopKLogitsWarper", 0),
-    ("top_p", "TopPLogitsWarper", 1.0),
-    ("min_p", "MinPLogitsWarper", 0.0),
-    ("typical_p", "TypicalLogitsWarper", 1.0),
-    ("epsilon_cutoff", "EpsilonLogitsWarper", 0.0),
-    ("eta_cutoff", "EtaLogitsWarper", 0.0),
-)
-_DEFAULT_TOP_K = 50
+# These choose tokens in another way, or may keep a state that follows the steps of one call.
+_STOCK_ONLY = {
+    "num_beams": 1,
+    "logits_processor": None,
+    "watermarking_config": None,
+    "token_healing": False,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "top_h": None,
+    "assistant_early_exit": None,
+    "use_cache": True,
+    **_ONE_ROW_ONLY,
+}
+_PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window")
+_LOG_PROBS = ("log_prob", "token_log_probs")
 # So many of each step's highest logits are noted for the check.
 _BEST_LOGITS = 16
 
@@ -64,28 +68,48 @@ _BEST_LOGITS = 16
 class Generate:
     """A step that generates: `evaluate(model, rows, collator, step=Generate(max_new_tokens=64), keep=["sequences"])`.
 
-    `sequences` holds each row's new tokens, up to and including its end token; with `num_return_sequences`, a list of
-    such. With a tokenizer, `text` holds them decoded. Greedy and beam output equals that of the row alone.
+    `sequences` holds each row's new tokens, up to and including its end token, and with a tokenizer `text` holds them
+    decoded. `finished` is false where only `max_new_tokens` ended the row. `log_prob` and `token_log_probs`, if kept,
+    are the model's own, before any penalty or temperature. With several samples or beams returned, each is a list.
+    Greedy and beam output equals that of the row alone.
 
     Args:
         max_new_tokens: The most tokens to generate for a row.
+        stop: Strings that end a row when it has generated one. `text` is cut before it.
+        samples: How many to draw for each row, with `do_sample=True`.
         tokenizer: Decodes `text`. By default the collator's, unless the rows have a `text` of their own.
-        seed: When sampling, a row's tokens depend only on this and its index in the dataset.
+        seed: A sample depends only on this, its row's index in the dataset, and its number.
         **options: For the model's `generate`, such as `num_beams` or `do_sample`.
     """
 
-    axes = MappingProxyType({"sequences": ("row",), "text": ("row",)})
+    axes = MappingProxyType(dict.fromkeys(("sequences", "text", "finished", *_LOG_PROBS), ("row",)))
 
-    def __init__(self, max_new_tokens: int, *, tokenizer: Any = None, seed: int = 0, **options: Any) -> None:
-        require_positive(max_new_tokens=max_new_tokens)
+    def __init__(
+        self,
+        max_new_tokens: int,
+        *,
+        stop: str | Sequence[str] | None = None,
+        samples: int = 1,
+        tokenizer: Any = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        require_positive(max_new_tokens=max_new_tokens, samples=samples)
         for name in ("max_length", "return_dict_in_generate"):
             if options.get(name):
                 raise BatchError(f"Generate takes no {name}=: it returns each row's new tokens, up to max_new_tokens.")
+        self.stop, self.samples = [stop] if isinstance(stop, str) else list(stop or ()), samples
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise BatchError(f"{option('stop')} takes strings that are not empty, but got {stop!r}.")
+        if samples > 1 and (options.get("num_return_sequences") or 1) > 1:
+            raise BatchError("samples= and num_return_sequences= both say how many to return. Give one of them.")
         self.max_new_tokens, self.tokenizer, self.seed, self.options = max_new_tokens, tokenizer, seed, options
         self.collators_tokenizer: Any = None
         self.quiet_fields = {LABELS, "position_ids", "special_tokens_mask", "token_type_ids", *DECODER}
-        # Set by the executor: the run's model, and where to note the rows' logits for the check.
+        # Set by the executor: what it knows of the run's model, and where to note the rows' logits for the check.
         self.known_model: ModelInfo | None = None
+        self.known_stops: Stops | None = None
+        self.wants_log_probs = False
         self.logits: dict[int, Logits] | None = None
 
     def settings(self) -> dict[str, Any]:
@@ -94,8 +118,12 @@ class Generate:
             "max_new_tokens": self.max_new_tokens,
             "seed": self.seed,
             "decodes": self.tokenizer is not None,
+            **({"stop": self.stop} if self.stop else {}),
+            **({"samples": self.samples} if self.samples > 1 else {}),
             **self.options,
         }
+
+    # What the options come to.
 
     def setting(self, model: Any, name: str) -> Any:
         """A generation option as the call will have it."""
@@ -105,65 +133,139 @@ class Generate:
         )
         return self.options.get(name, next((value for value in defaults if value is not None), None))
 
+    def _uses(self, model: Any, neutral: dict[str, Any]) -> list[str]:
+        return [name for name, value in neutral.items() if self.setting(model, name) not in (None, value)]
+
+    def _samples_alone(self, model: Any) -> bool:
+        """Whether `generate` has to do the sampling, which it does for a whole batch from one generator."""
+        return bool(self.setting(model, "do_sample") and self._uses(model, {"num_beams": 1, "top_h": None}))
+
+    def sample_count(self, model: Any) -> int:
+        """How many times a row runs, each time with a seed of its own."""
+        if self.samples > 1 and not self.setting(model, "do_sample"):
+            raise BatchError(f"{self.samples} samples would all be the same. Add {option('do_sample', True)}.")
+        is_ours = self.samples == 1 and self.sampler(model) is not None
+        return (self.setting(model, "num_return_sequences") or 1) if is_ours else self.samples
+
     def copies(self, model: Any) -> int:
         """How many sequences a row keeps alive."""
-        return max(self.setting(model, "num_beams") or 1, self.setting(model, "num_return_sequences") or 1)
+        return self.sample_count(model) * (self.setting(model, "num_beams") or 1)
+
+    def room(self, prompt_length: int) -> int:
+        """The most tokens to generate after such a prompt."""
+        return self.max_new_tokens
+
+    def sampler(self, model: Any) -> Sampler | None:
+        if not self.setting(model, "do_sample") or self._samples_alone(model):
+            return None
+        return Sampler(lambda name: self.setting(model, name), "top_k" in self.options)
+
+    def stops(self, model: Any) -> Stops:
+        tokenizer = self.collators_tokenizer if self.tokenizer is None else self.tokenizer
+        ends, stock = self.setting(model, "eos_token_id"), self.setting(model, "stop_strings")
+        return self.known_stops or Stops(ends, self.stop, stock, tokenizer)
+
+    def why_stock_only(self, info: ModelInfo) -> str | None:
+        """Why only the model's own `generate` can apply the options."""
+        import transformers
+
+        model, stock = info.inner, transformers.GenerationMixin.generate
+        if getattr(model.generate, "__func__", None) is not stock or "custom_generate" not in parameters_of(stock)[0]:
+            return "the model has a generate of its own, or transformers is older than 4.55"
+        known = {*vars(transformers.GenerationConfig()), "generation_config", "prefix_allowed_tokens_fn"}  # type: ignore[no-untyped-call]
+        others = [*self._uses(model, _STOCK_ONLY), *self.options.keys() - known]
+        others += ["cache_implementation"] * (self.setting(model, "cache_implementation") not in _PLAIN_CACHES)
+        others += ["num_return_sequences"] * (
+            self.sample_count(model) < (self.setting(model, "num_return_sequences") or 1)
+        )
+        return f"{others[0]} needs that" if others else None
+
+    def forced_rung(self, info: ModelInfo) -> tuple[Rung, str] | None:
+        """How the options make the stock `generate` run all rows, if not padded, and which option does."""
+        model = info.inner
+        if names := self._uses(model, _ONE_ROW_ONLY) or ["sampling with beams or top_h"] * self._samples_alone(model):
+            return ALONE, names[0]
+        names = self._uses(model, _READ_THE_INPUT if info.is_encoder_decoder else _READ_THE_INPUT | _READ_THE_PROMPT)
+        return (EQUAL_SHAPES, names[0]) if names else None
+
+    def _call_options(self, info: ModelInfo, sampler: Sampler | None) -> dict[str, Any]:
+        """For `generate`. Sampling and stop strings are done here, for each row as they would be alone."""
+        model = info.model if hasattr(info.model, "generate") else info.inner
+        options = {**self.options, "max_new_tokens": self.max_new_tokens, **(sampler.greedy_options if sampler else {})}
+        if self.sample_count(model) > 1:
+            options["num_return_sequences"] = 1
+        if self.setting(model, "stop_strings"):
+            options["stop_strings"] = None
+        if hasattr(model, "generation_config"):
+            options["return_dict_in_generate"] = False
+            if info.is_transformers:
+                options["synced_gpus"] = False  # batchloom keeps the ranks of a sharded model in step itself.
+            if self.setting(model, "pad_token_id") is None and (ends := self.stops(model).ends):
+                options["pad_token_id"] = ends[0]
+        return options
+
+    def processors(self, info: ModelInfo, prompt: torch.Tensor) -> Any:
+        """The logits processors that `generate` would make for this prompt alone, less those of sampling."""
+        options = self._call_options(info, self.sampler(info.inner)) | {"max_new_tokens": self.room(len(prompt))}
+        options |= {
+            "custom_generate": lambda *_, logits_processor, **__: logits_processor,
+            "cache_implementation": None,
+        }
+        return info.inner.generate(input_ids=prompt[None], attention_mask=torch.ones_like(prompt)[None], **options)
+
+    # Generating with the model's own `generate`.
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, list[Any]]:
-        """`sequences`, and `text` where there is a tokenizer, each with one entry a row."""
+        """The outputs, each with one entry a row."""
+        return self.outputs(model, batch, self.complete(model, batch))
+
+    def outputs(self, model: Any, batch: Batch, completions: list[list[Completion]]) -> dict[str, list[Any]]:
+        makers: dict[str, Callable[[Completion], Any]] = {"sequences": lambda own: own.tokens}
+        tokenizer, stops = self.tokenizer, self.stops(model)
+        if tokenizer is None and "text" not in batch.meta:
+            tokenizer = self.collators_tokenizer
+        if hasattr(tokenizer, "decode"):
+            makers["text"] = lambda own: stops.cut(tokenizer.decode(own.tokens.tolist(), skip_special_tokens=True))
+        if "finished" not in batch and "finished" not in batch.meta:
+            makers["finished"] = lambda own: own.is_finished
+        if self.wants_log_probs:
+            makers["log_prob"] = lambda own: float(own.log_probs.double().sum())
+            makers["token_log_probs"] = lambda own: own.log_probs
+        return {
+            name: [make(row[0]) if len(row) == 1 else list(map(make, row)) for row in completions]
+            for name, make in makers.items()
+        }
+
+    def complete(self, model: Any, batch: Batch) -> list[list[Completion]]:
         generator = model if hasattr(model, "generate") else unwrap(model)
         if not hasattr(generator, "generate"):
             raise BatchError(f"a {type(generator).__name__} has no generate method. Load a model with a language head.")
         info = self.known_model or ModelInfo.of(model)
-        row_ids = batch.row_ids or list(range(batch.num_rows))
-        groups: dict[Hashable, list[int]] = {}
+        row_ids, numbers = batch.row_ids or list(range(batch.num_rows)), range(self.sample_count(model))
+        is_alone = (self.forced_rung(info) or [None])[0] is ALONE
+        groups: dict[Hashable, list[tuple[int, int]]] = {}
         for position, key in enumerate(self.group_keys(info, batch)):
-            groups.setdefault(key, []).append(position)
-        sequences: list[Any] = [None] * batch.num_rows
-        for positions in groups.values():
-            rows = batch.select(positions, multiple_of=1)
-            made = self._generate(generator, info, rows, [row_ids[position] for position in positions])
-            for position, own in zip(positions, made, strict=True):
-                sequences[position] = own
-        tokenizer = self.tokenizer
-        if tokenizer is None and "text" not in batch.meta:
-            tokenizer = self.collators_tokenizer
-        if not hasattr(tokenizer, "decode"):
-            return {"sequences": sequences}
-
-        def decode(ids: Any) -> Any:
-            return (
-                list(map(decode, ids))
-                if isinstance(ids, list)
-                else tokenizer.decode(ids.tolist(), skip_special_tokens=True)
-            )
-
-        return {"sequences": sequences, "text": list(map(decode, sequences))}
-
-    def _uses(self, model: Any, neutral: dict[str, Any]) -> bool:
-        return any(self.setting(model, name) not in (None, value) for name, value in neutral.items())
-
-    def _samples_alone(self, model: Any) -> bool:
-        return bool(self.setting(model, "do_sample")) and (self.copies(model) > 1 or bool(self.setting(model, "top_h")))
-
-    def forced_rung(self, info: ModelInfo) -> str | None:
-        """How the options make all rows run, if not padded."""
-        model = info.inner
-        if self._uses(model, _ONE_ROW_ONLY) or self._samples_alone(model):
-            return ALONE.name
-        reads = _READ_THE_INPUT if info.is_encoder_decoder else _READ_THE_INPUT | _READ_THE_PROMPT
-        return EQUAL_SHAPES.name if self._uses(model, reads) else None
+            for number in numbers:
+                groups.setdefault((key, number * is_alone), []).append((position, number))
+        completions: list[list[Completion]] = [[] for _ in row_ids]
+        for group in groups.values():
+            rows = batch.select([position for position, _ in group], multiple_of=1)
+            seeds = [sample_seed(self.seed, row_ids[position], number) for position, number in group]
+            made = self._generate(generator, info, rows, [row_ids[position] for position, _ in group], seeds)
+            for (position, _), own in zip(group, made, strict=True):
+                completions[position] += own
+        return completions
 
     def group_keys(self, info: ModelInfo, batch: Batch) -> list[Hashable]:
         """Rows generate together only where that cannot change what they generate."""
-        if (rung := self.forced_rung(info)) == ALONE.name:
+        if (rung := (self.forced_rung(info) or [None])[0]) is ALONE:
             return list(range(batch.num_rows))
         placed, is_seq2seq = batch.placements(), info.is_encoder_decoder
         lengths = {
             name: placed[name,][1].layout.shapes[:, 0].tolist() if (name,) in placed else [0] * batch.num_rows
             for name in (IDS, "decoder_input_ids")
         }
-        by_length = rung == EQUAL_SHAPES.name
+        by_length = rung is EQUAL_SHAPES
         # Alone, such a row may end in time; in a batch it would be carried on past the model's last position.
         room = None if is_seq2seq or info.context is None else info.context - self.max_new_tokens
         # A row that reaches the switch of a rotary scaling would take the others across it.
@@ -175,48 +277,46 @@ class Generate:
             for row, (length, prefix) in enumerate(zip(*lengths.values(), strict=True))
         ]
 
-    def _generate(self, model: Any, info: ModelInfo, batch: Batch, row_ids: list[int]) -> list[Any]:
+    def _generate(
+        self, model: Any, info: ModelInfo, batch: Batch, row_ids: list[int], seeds: list[int]
+    ) -> list[list[Completion]]:
         batch = batch if info.is_encoder_decoder else _ending_in_tokens(batch.padded_on("left"))
-        inputs = self._inputs(model, info, batch)
-        ends = self.setting(model, "eos_token_id")
-        ends = torch.as_tensor([] if ends is None else ends, dtype=torch.int64).reshape(-1)
-        options = {**self.options, "max_new_tokens": self.max_new_tokens}
-        if hasattr(model, "generation_config"):
-            options["return_dict_in_generate"] = False
-            if info.is_transformers:
-                options["synced_gpus"] = False  # batchloom keeps the ranks of a sharded model in step itself.
-            if self.setting(model, "pad_token_id") is None and len(ends):
-                options["pad_token_id"] = int(ends[0])
-        if self.setting(model, "stop_strings"):
-            options["tokenizer"] = self.collators_tokenizer if self.tokenizer is None else self.tokenizer
+        inputs, stops, sampler = self.inputs(info, batch), self.stops(model), self.sampler(model)
+        options, mask = self._call_options(info, sampler), None if info.is_encoder_decoder else batch.get(MASK)
+        paddings = (mask.cumsum(1) == 0).sum(1).tolist() if torch.is_tensor(mask) else [0] * len(row_ids)
         if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
-            options["prefix_allowed_tokens_fn"] = _as_if_alone(allowed, None if info.is_encoder_decoder else batch)
-        steps: list[torch.Tensor] = []
+            options["prefix_allowed_tokens_fn"] = lambda position, ids: allowed(0, ids[paddings[position] :])
+        watcher, steps = Watcher(stops, paddings, self.wants_log_probs), list[torch.Tensor]()
+        processors: list[Any] = []
         if self.logits is not None and info.is_transformers:
-            options["logits_processor"] = _processors(options, lambda _, scores: _noted(scores, steps))
-        seeds, samples_alone = [row_seed(self.seed, row) for row in row_ids], self._samples_alone(model)
-        if self.setting(model, "do_sample") and not samples_alone:
-            options = RowSampler(lambda name: self.setting(model, name), seeds).take_over(options)
-        with torch.random.fork_rng(enabled=samples_alone):
-            if samples_alone:
+            processors.append(lambda _, scores: _noted(scores, steps))
+        if stops.has_strings or self.wants_log_probs:
+            processors.append(watcher.see_prefixes)
+            options["stopping_criteria"] = _with(options, "stopping_criteria", "StoppingCriteriaList", [watcher])
+        if processors := processors + ([sampler.processor(seeds)] if sampler else []):
+            options["logits_processor"] = _with(options, "logits_processor", "LogitsProcessorList", processors)
+        with torch.random.fork_rng(enabled=self._samples_alone(model)), ExitStack() as hooks:
+            if self._samples_alone(model):
                 torch.manual_seed(seeds[0])
+            # With an assistant or guidance, the last pass is not that of the last token.
+            if self.wants_log_probs and not {*self._uses(model, _ONE_ROW_ONLY)} - {"stopping_criteria", "max_time"}:
+                hooks.enter_context(info.inner.register_forward_hook(watcher.see_outputs))
             made = model.generate(**inputs, **options).cpu()
 
         copies = len(made) // batch.num_rows
         made = made[:, self._prompt_width(info, inputs, made, copies) :]
-        if config_value(model, "model_type") == "whisper" and made.shape[1] < self.max_new_tokens and len(ends):
+        if config_value(model, "model_type") == "whisper" and made.shape[1] < self.max_new_tokens and stops.ends:
             # It strips the end token and then pads with it, so the longest row alone would be without one.
-            made = torch.nn.functional.pad(made, (0, 1), value=int(ends[0]))
-        is_end = torch.isin(made, ends)
-        lengths = (is_end.cumsum(1) - is_end.long() == 0).sum(1).tolist()
-        rows = [ids[:length].clone() for ids, length in zip(made, lengths, strict=True)]
+            made = torch.nn.functional.pad(made, (0, 1), value=stops.ends[0])
+        most = self.room(int(inputs[IDS].shape[1]) - paddings[0]) if IDS in inputs else self.max_new_tokens
+        rows = [watcher.completion(place // copies, own, most) for place, own in enumerate(made.tolist())]
         if self.logits is not None and steps and len(steps[0]) % len(row_ids) == 0:
             # Beams change places after the first step.
             alive = len(steps[0]) // len(row_ids)
             by_row = torch.stack([step for step in steps[: 1 if alive > 1 else None] if len(step) == len(steps[0])], 1)
-            for row, values, tokens in zip(row_ids, by_row[::alive], rows[::copies], strict=True):
-                self.logits[row] = Logits(values[: len(tokens)], tokens)
-        return rows if copies == 1 else [rows[start : start + copies] for start in range(0, len(rows), copies)]
+            for row, values, (tokens, *_) in zip(row_ids, by_row[::alive], rows[::copies], strict=True):
+                self.logits.setdefault(row, Logits(values[: len(tokens)], tokens))
+        return [rows[start : start + copies] for start in range(0, len(rows), copies)]
 
     def _prompt_width(self, info: ModelInfo, inputs: dict[str, Any], made: torch.Tensor, copies: int) -> int:
         """`generate` puts the prompt, or the decoder's start, in front of the new tokens; but not for every model."""
@@ -232,8 +332,8 @@ class Generate:
                 return skip + int(prompt.shape[1])
         return has_start if is_seq2seq else 0
 
-    def _inputs(self, model: Any, info: ModelInfo, batch: Batch) -> dict[str, Any]:
-        inner = info.inner
+    def inputs(self, info: ModelInfo, batch: Batch) -> dict[str, Any]:
+        inner, model = info.inner, info.model if hasattr(info.model, "generate") else info.inner
         taken = {
             *parameters_of(model.generate)[0],
             *parameters_of(getattr(inner, "forward", inner.generate))[0],
@@ -259,23 +359,37 @@ class GenerateExecutor(ForwardExecutor):
     ) -> None:
         if collator.packs:
             raise BatchError("packed rows cannot generate. Use a Collator without pack=True.")
-        self._generate = step = copy.copy(step)
+        self.generate = step = copy.copy(step)
         step.collators_tokenizer, step.known_model = collator.tokenizer, model
         step.quiet_fields = {*step.quiet_fields, *options.quiet_names}
         if options.predictions == "text" and step.tokenizer is None:  # Also where the rows have a `text` of their own.
             step.tokenizer = collator.tokenizer
+        step.known_stops = None
+        step.known_stops, step.wants_log_probs = step.stops(model.model), not {*_LOG_PROBS}.isdisjoint(options.names)
         super().__init__(model, collator, options, step, transfer)
-        self.growth = step.max_new_tokens, step.copies(model.model)
-        self.forced_rung = step.forced_rung(model)
+        self.growth, self._slow = (step.max_new_tokens, step.copies(model.model)), step.forced_rung(model)
 
     def groups(self, batch: PreparedBatch) -> Sequence[Hashable] | None:
         others = super().groups(batch) or [None] * len(batch)
-        return list(zip(others, self._generate.group_keys(self.model, batch.batch), strict=True))
+        keys = self.generate.group_keys(self.model, batch.batch)
+        if self._slow is not None and self.forced_rung is None:
+            self.forced_rung = self._slow[0].name
+            how = "one at a time" if self._slow[0] is ALONE else "only beside rows of the same length"
+            warn(f"with {self._slow[1]}, rows generate {how}, which is slow.")
+        return list(zip(others, keys, strict=True))
 
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:
         """Without the quick kernels: a step of decoding has too few positions to gain from them."""
-        self._generate.logits = logits
-        return self._generate(self.model.model, batch.copy()), None
+        self.generate.logits = logits
+        return self.generate(self.model.model, batch.copy()), None
+
+    def rows_of(self, batch: PreparedBatch, positions: list[int], completions: list[list[Completion]]) -> Rows:
+        """The results of some of a batch's rows, which were generated elsewhere."""
+        batch = batch.take(positions)
+        outputs = self.generate.outputs(self.model.model, batch.inputs(), completions)
+        returned = wanted_outputs(outputs, outputs, batch.batch, self.options)
+        returned.outputs = self.transfer.to_cpu(returned.outputs)()
+        return self._finish(batch, lambda: returned)
 
 
 def _noted(scores: torch.Tensor, steps: list[torch.Tensor]) -> torch.Tensor:
@@ -283,20 +397,11 @@ def _noted(scores: torch.Tensor, steps: list[torch.Tensor]) -> torch.Tensor:
     return scores
 
 
-def _processors(options: dict[str, Any], last: Callable[[Any, Any], Any]) -> Any:
-    """The call's logits processors, and one more."""
+def _with(options: dict[str, Any], name: str, kind: str, more: list[Any]) -> Any:
+    """The call's logits processors or stopping criteria, and more."""
     import transformers
 
-    return transformers.LogitsProcessorList([*(options.get("logits_processor") or ()), last])
-
-
-def _as_if_alone(
-    allowed: Callable[[int, torch.Tensor], Any], batch: Batch | None
-) -> Callable[[int, torch.Tensor], Any]:
-    """A `prefix_allowed_tokens_fn` that gets each row without its left padding, and as row 0 of a batch of one."""
-    mask = None if batch is None else batch.get(MASK)
-    starts = (mask.cumsum(1) == 0).sum(1).tolist() if torch.is_tensor(mask) else None
-    return lambda position, ids: allowed(0, ids[starts[position] :] if starts else ids)
+    return getattr(transformers, kind)([*(options.get(name) or ()), *more])
 
 
 def holds_the_answer(batch: Batch) -> bool:
@@ -317,42 +422,3 @@ def _ending_in_tokens(batch: Batch) -> Batch:
         if torch.is_tensor(value) and value.shape[:2] == mask.shape and batch.known_placements[name,].left:
             batch[name] = torch.stack([row.roll(places, 0) for row, places in zip(value, trailing, strict=True)])
     return batch
-
-
-def row_seed(seed: int, row_id: int) -> int:
-    return int(np.random.SeedSequence([seed % 2**64, row_id]).generate_state(1, np.uint64)[0] >> np.uint64(1))
-
-
-class RowSampler:
-    """A logits processor that adds Gumbel noise, after which the greedy choice is an exact sample.
-
-    `generate` itself draws for the whole batch from one generator, so a row's tokens would depend on its neighbours.
-    """
-
-    def __init__(self, setting: Callable[[str], Any], seeds: list[int]) -> None:
-        self._setting, self._seeds = setting, seeds
-        self._warpers: list[Any] = []
-        self._generators: list[torch.Generator] = []
-
-    def take_over(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The options for a greedy `generate` that samples through this processor."""
-        import transformers
-
-        options = dict(options)
-        for name, kind, neutral in _WARPERS:
-            value = self._setting(name)
-            if value is None and name == "top_k" and name not in options:
-                value = _DEFAULT_TOP_K
-            if value not in (None, neutral):
-                self._warpers.append(getattr(transformers, kind)(type(neutral)(value)))
-                options[name] = None
-        return {**options, "do_sample": False, "logits_processor": _processors(options, self)}
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        self._generators = self._generators or [torch.Generator(scores.device).manual_seed(s) for s in self._seeds]
-        for warper in self._warpers:
-            scores = warper(input_ids, scores)
-        waits = torch.empty_like(scores, dtype=torch.float32)
-        for row, generator in zip(waits, self._generators, strict=True):
-            row.exponential_(generator=generator)
-        return scores - waits.clamp_(min=1e-30).log_()

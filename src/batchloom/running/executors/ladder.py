@@ -12,11 +12,16 @@ import numpy as np
 
 from batchloom.core.errors import BatchError, option, warn
 from batchloom.loading.plan import Budget
-from batchloom.running.executors.base import CannotBatchError, CoupledLossError, Pending, Rows
+from batchloom.running.executors.base import (
+    CannotBatchError,
+    CoupledLossError,
+    NotSharedError,
+    Pending,
+    Rows,
+    SharingExecutor,
+)
 from batchloom.running.executors.check import ChangedError, Check
 from batchloom.running.executors.forward import ForwardExecutor
-from batchloom.running.executors.language import LanguageExecutor
-from batchloom.running.executors.prefixes import NotSharedError, PrefixExecutor, not_shared
 from batchloom.running.executors.recovery import Recovery
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.unbatch.infer_axes import UnknownAxisError
@@ -54,7 +59,7 @@ def _grouped(keys: Sequence[Hashable]) -> list[list[int]]:
 
 _IF_NEED_BE = "or one at a time if that fails too"
 SHARED, PACKED, PADDED, EQUAL_SHAPES, ALONE, AS_GIVEN = RUNGS = (
-    # Only batches that were planned for it share their prefixes. The others run as the collator made them.
+    # It has an executor of its own. Rows which that one does not take run as the collator made them.
     Rung("shared", lambda batch: [batch]),
     Rung("packed", lambda batch: [batch]),
     Rung("padded", _padded, f"rows run padded, {_IF_NEED_BE}. The padding takes extra time"),
@@ -80,15 +85,15 @@ class Ladder:
             before were then made in a way that has proved wrong, and the caller must have them computed again.
     """
 
-    def __init__(self, executor: ForwardExecutor, check: bool, shares: bool = False) -> None:
-        self._prefixes = PrefixExecutor(executor) if shares and isinstance(executor, LanguageExecutor) else None
+    def __init__(self, executor: ForwardExecutor, check: bool, top: SharingExecutor | None = None) -> None:
+        self._top = top
         self._executor, self._inner, self._checks = executor, Recovery(executor, executor.model), check
         self._given: deque[PreparedBatch] = deque()
         self._parts: deque[PreparedBatch] = deque()
         self._pending, self._ready = Pending(), deque[Rows]()
         self.reason, self.last_notice, self.doubts_earlier_rows = "", "", False
         self._unshared = PACKED if executor.collator.packs else PADDED
-        self._enter(EQUAL_SHAPES if executor.model.reads_last_position else SHARED if shares else self._unshared)
+        self._enter(EQUAL_SHAPES if executor.model.reads_last_position else SHARED if top else self._unshared)
 
     @property
     def plain_rung(self) -> Rung:
@@ -137,14 +142,16 @@ class Ladder:
         self._enter(self.rung)
 
     def _enter(self, rung: Rung) -> None:
-        self._prefixes = self._prefixes if rung is SHARED else None
+        self._top = self._top if rung is SHARED else None
         self.rung, self._executor.losses.is_of_the_batch = rung, rung is AS_GIVEN
         self._check = Check(self._executor, self._inner) if self._checks and rung is not ALONE else None
 
     def _make_ready(self, wait: bool) -> bool:
         while not self._ready:
             has_more = bool(self._parts or self._given)
-            if (rows := next(self._inner.finished(wait and not has_more), None)) is not None:
+            if self._top and (rows := next(self._top.finished(wait and not has_more), None)) is not None:
+                self._ready.append(rows)
+            elif (rows := next(self._inner.finished(wait and not has_more), None)) is not None:
                 self._ready.append(rows)
                 batch = self._pending.batch_of(rows.row_ids[0])
                 self._require_whole(batch, rows)
@@ -153,28 +160,28 @@ class Ladder:
                     self._check.compare_alone(batch, [rows], [position])
             elif self._parts:
                 self._start(self._parts.popleft())
-            elif self._given and (budget := self._given[0].budget) is not None:
-                self._share(self._given.popleft(), budget)
             elif self._given:
-                self._parts.extend(
-                    part for batch in self.rung.split(self._given.popleft()) for part in self._apart(batch)
-                )
+                self._sort(self._given[0])
+                self._given.popleft()
             else:
                 return False
         return True
 
-    def _share(self, batch: PreparedBatch, budget: Budget) -> None:
-        can_run = np.zeros(len(batch), bool) if self._prefixes is None else self._prefixes.can_run(batch)
-        if not can_run.all():
-            others = batch.take(np.flatnonzero(~can_run).tolist()) if can_run.any() else batch
-            self._given.extendleft(reversed(others.within(budget)))
-        if self._prefixes is not None and can_run.any():
-            own = batch if can_run.all() else replace(batch.take(np.flatnonzero(can_run).tolist()), budget=budget)
-            self._given.appendleft(own)  # If it fails, it is taken back as a whole.
-            self._ready.extend(self._inner.finished(wait=True))
-            self._prefixes.submit(own)
-            self._ready.extend(self._prefixes.finished(wait=True))
-            self._pending.add(self._given.popleft())
+    def _sort(self, batch: PreparedBatch) -> None:
+        """To the top rung's executor go the rows that it can run. The others become the parts that run next."""
+        is_taken = self._top.can_run(batch) if self._top and batch.may_share else np.zeros(len(batch), bool)
+        own, others = (
+            batch if rows.all() else batch.take(np.flatnonzero(rows).tolist()) if rows.any() else None
+            for rows in (is_taken, ~is_taken)
+        )
+        wholes = [] if others is None else [others] if batch.budget is None else others.within(batch.budget)
+        parts = [part for whole in wholes for split in self.rung.split(whole) for part in self._apart(split)]
+        if self._top and own is not None:
+            self._ready.extend(self._inner.finished(wait=True))  # Its checks may need the executor.
+            own.budget = batch.budget
+            self._pending.add(own)
+            self._top.submit(own)
+        self._parts.extend(parts)
 
     def _require_whole(self, batch: PreparedBatch, rows: Rows) -> None:
         if self.rung is AS_GIVEN and len(rows.row_ids) < len(batch):
@@ -200,20 +207,23 @@ class Ladder:
 
     def _take_back(self) -> list[PreparedBatch]:
         unfinished = [*self._pending.take_back(), *self._parts, *self._given]
+        if self._top:
+            self._top.drop()
         for queue in (self._ready, self._parts, self._given):
             queue.clear()
         return unfinished
 
     def _fall(self, error: CannotBatchError | UnknownAxisError) -> None:
         unfinished, options = self._take_back(), self._executor.options
-        if isinstance(error, NotSharedError):
+        if isinstance(error, NotSharedError) and self._top:
+            notice = f"{self._top.cost}: {error}."
             self._given.extend(unfinished)
             self.doubts_earlier_rows |= error.is_wrong
             self._enter(self._unshared)
             if error.is_sudden:
-                self.last_notice = not_shared(error)
+                self.last_notice = notice
             elif error.is_wrong or options.share:
-                warn(not_shared(error))
+                warn(notice)
             return
         if isinstance(error, UnknownAxisError):
             if self.rung in (ALONE, AS_GIVEN) or (options.takes_axes and self._executor.collator.is_ours):

@@ -1,7 +1,7 @@
 """The executor that computes a common prefix once: a batch's sequences run as a tree, a piece at a time.
 
-A piece is one row of nodes, with their depths as positions and a mask that shows each node its ancestors. Between
-pieces, and between batches, only the keys and values of the open path are kept. So memory is one path and one piece.
+Between pieces, and between batches, only the keys and values of the open path are kept. So memory is one path and one
+piece.
 """
 
 from __future__ import annotations
@@ -16,39 +16,32 @@ import numpy as np
 import torch
 
 from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
+from batchloom.batching.objectives.causal import CausalLM
 from batchloom.core.compare import agree
 from batchloom.core.errors import dataset_row
 from batchloom.core.layout import Array, Bools, Ints, length_mask
 from batchloom.core.prefixes import Tree
-from batchloom.running.executors.base import CannotBatchError, Rows
+from batchloom.running.executors.base import NotSharedError, Rows
+from batchloom.running.executors.cover import Cover
 from batchloom.running.executors.device import is_out_of_memory
 from batchloom.running.executors.forward import LOGIT_COLUMNS
 from batchloom.running.executors.language import LanguageExecutor
 from batchloom.running.executors.model_call import refuse_unknown_ids
-from batchloom.running.executors.tree_model import Past, TreeModel
+from batchloom.running.executors.tree_model import Past, TreeModel, why_no_trees
 from batchloom.running.executors.vocabulary_head import TargetScores
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.scoring.totals import TOTALS
 
-# Attention within a piece grows with its square. A GPU needs large pieces to be busy.
-_CPU_PIECE, _GPU_PIECE, _SMALLEST_PIECE = 512, 2048, 16
-# Checks that are not needed for cover may cost this share of the tokens.
-_CHECKED_SHARE = 0.015
 
-
-class NotSharedError(CannotBatchError):
-    """These rows cannot run as a tree.
-
-    With `is_wrong`, a check has failed, which puts earlier rows in doubt. With `is_sudden`, the model had seemed fit.
-    """
-
-    def __init__(self, reason: str, *, is_wrong: bool = False, is_sudden: bool = False) -> None:
-        super().__init__(reason)
-        self.is_wrong, self.is_sudden = is_wrong, is_sudden
-
-
-def not_shared(reason: object) -> str:
-    return f"prefixes are not shared, and every row is computed in full: {reason}."
+def why_not_shared(executor: LanguageExecutor) -> str | None:
+    if not isinstance(executor.objective, CausalLM):
+        return "that is for CausalLM() and Choices() with a decoder-only model"
+    if not executor.collator.is_ours:
+        return "the collator is not a plain Collator"
+    reason = why_no_trees(executor.model)
+    return reason or (
+        None if executor.needs_only_scores else "more than losses and log-probabilities is kept or scored"
+    )
 
 
 class OpenPath(NamedTuple):
@@ -72,16 +65,18 @@ class PrefixExecutor:
     The check is not optional, since sharing is on unasked and a model may misread the mask or the positions.
     """
 
+    name, cost = "shared", "prefixes are not shared, and every row is computed in full"
+
     def __init__(self, plain: LanguageExecutor) -> None:
-        self._plain, self._model, self._tree_model = plain, plain.model, TreeModel(plain)
-        usual = _CPU_PIECE if plain.transfer.device.type == "cpu" else _GPU_PIECE
-        self._piece, self._path = min(usual, plain.options.max_tokens or usual), OpenPath.empty()
+        self._plain, self._model, self._path = plain, plain.model, OpenPath.empty()
+        self._trees = TreeModel(plain.model, plain.transfer, plain.head, plain.options.max_tokens)
         self._waiting: deque[PreparedBatch] = deque()
-        self._has_tried = False
-        self._covered, self._allowance, self._computed = np.zeros(5, np.int64), 0.0, 0
+        self._has_tried, self._cover, self._computed = False, Cover([1, 1, 3, 3, 64]), 0
 
     def can_run(self, batch: PreparedBatch) -> Bools:
         """For each row, whether it needs only its tokens, and no more positions than the model treats alike."""
+        if batch.budget is None:  # It has too little in common.
+            return np.zeros(len(batch), bool)
         plain, placed = self._plain, batch.axes.placements
         given = {str(path[0]) for path, placement in placed.items() if not placement.derived}
         has_own_positions = "position_ids" in batch.batch and batch.batch.packing is None
@@ -102,8 +97,11 @@ class PrefixExecutor:
             while self._waiting:
                 yield self._run(self._waiting.popleft())
         except Exception:
-            self._waiting.clear()
+            self.drop()
             raise
+
+    def drop(self) -> None:
+        self._waiting.clear()
 
     def _run(self, batch: PreparedBatch) -> Rows:
         targets = self._plain.objective.targets(batch.batch)
@@ -116,11 +114,10 @@ class PrefixExecutor:
                     raise
                 except Exception as error:
                     self._plain.transfer.require_alive(error)
-                    if not is_out_of_memory(error) or self._piece < 2 * _SMALLEST_PIECE:
+                    if not is_out_of_memory(error) or not self._trees.shrink():
                         # A bad row fails again on the next rung, where it can be told from a fault of the tree.
                         reason = f"the model fails on a tree with {type(error).__name__}: {error}"
                         raise NotSharedError(reason, is_sudden=self._has_tried) from None
-                    self._piece //= 2
             terms = self._plain.terms(scores, targets != IGNORE)
             rows = self._plain.rows_of(replace(batch, is_checked=bool(checked)), terms)
             for position, state in checked.items():
@@ -158,7 +155,7 @@ class PrefixExecutor:
         tree = Tree.of(self._by_row(batch, batch.batch[IDS], 0)[live], lengths, path.tokens)
         on_path = tree.nodes[tree.last, : lengths[tree.last]]
         with self._plain.kernels():
-            states, past, layout = self._feed(tree, path, on_path)
+            states, layout = self._trees.feed(tree, path.past, path.states, on_path)
             nodes = tree.nodes[:, : lengths.max()][scored[:, : lengths.max()]]
             losses, misses = self._score(nodes, targets[scored], states, path)
         if np.isnan(losses).any():  # A mask does not hold NaN back, so one row's may have spread to the others.
@@ -170,40 +167,16 @@ class PrefixExecutor:
         its[own] = np.arange(stop - own.sum(), stop)
         kept = states[torch.from_numpy(on_path).to(states.device)]
         last_targets = targets[tree.last, : len(on_path)]
-        self._path = OpenPath(tree.tokens[on_path], past, kept, last_targets, losses[its], misses[its])
+        self._path = OpenPath(tree.tokens[on_path], path.past, kept, last_targets, losses[its], misses[its])
 
         real = length_mask(lengths, tree.nodes.shape[1], False)
         reach = np.stack([np.where(real, column[tree.nodes], 0).max(1) for column in layout], 1)
-        self._allowance += _CHECKED_SHARE * (len(tree.tokens) - len(path.tokens))
+        costs, computed = batch.axes.lengths(((IDS,), 0))[live], len(tree.tokens) - len(path.tokens)
         checked = {
             int(live[row]): (lengths[row] - 1, states[tree.nodes[row, lengths[row] - 1], :LOGIT_COLUMNS].cpu())
-            for row in self._to_check(reach, batch.axes.lengths(((IDS,), 0))[live])
+            for row in self._cover.to_check(reach, costs, computed)
         }
         return TargetScores(torch.from_numpy(losses), torch.from_numpy(misses)), checked
-
-    def _feed(self, tree: Tree, path: OpenPath, on_path: Ints) -> tuple[torch.Tensor, Past, Ints]:
-        """Every node's state, the keys and values of `on_path`, and for the check how each node was laid out."""
-        start, total = len(path.tokens), len(tree.tokens)
-        slots, past, states = np.arange(start), path.past, [] if path.states is None else [path.states]
-        layout, stays = np.zeros((5, total), np.int64), tree.ends.copy()
-        stays[on_path] = total + 1
-        while True:
-            is_open = stays[slots] > start
-            slots = slots[is_open]
-            self._tree_model.keep(past, is_open)
-            if start == total:
-                return torch.cat(states), past, layout
-            even = -(-(total - start) // -(-(total - start) // self._piece))
-            stop = start + min(even, self._tree_model.most_slots - len(slots))
-            slots, nodes = np.append(slots, np.arange(start, stop)), slice(start, stop)
-            states.append(self._tree_model.run(tree.tokens[nodes], slots, tree.depths[slots], tree.ends[slots], past))
-            own, depths, root = (
-                np.arange(len(slots))[start - stop :],
-                tree.depths[nodes],
-                slots.searchsorted(tree.roots[nodes]),
-            )
-            layout[:, nodes] = depths, own, own - depths, own - root - depths, tree.roots[nodes] < start
-            start = stop
 
     def _score(self, nodes: Ints, targets: Ints, states: torch.Tensor, path: OpenPath) -> tuple[Array, Bools]:
         """The head runs once on each node that has a target, unless the open path has that score already."""
@@ -226,32 +199,8 @@ class PrefixExecutor:
     def _require_fit(self, row: PreparedBatch) -> None:
         if not self._plain.slices_head(row):
             raise NotSharedError("the model's loss or its logits are not those of its head alone")
-        if (reason := self._tree_model.try_out()) is not None:
-            raise NotSharedError(reason)
+        self._trees.try_out()
         self._has_tried = True
-
-    def _to_check(self, reach: Ints, lengths: Ints) -> list[int]:
-        """Few sequences that between them go as far as any has, in each of the ways in which a model may go wrong.
-
-        Those are a node's depth, its place in the pass, how far that is from its position and from its ancestors, and
-        whether they lay in the cache. Windows are powers of two as a rule, so each power is covered, and anything
-        further when the allowance permits.
-        """
-
-        def ranges(values: Ints) -> Ints:
-            return np.asarray(-(-np.frexp(values)[1] // [1, 1, 3, 3, 1]))
-
-        chosen: list[int] = []
-        while True:
-            levels, most = ranges(reach), ranges(reach.max(0))
-            covers = (levels == most) & (most > ranges(self._covered))
-            if not covers.any():
-                covers = (reach == reach.max(0)) & (reach > self._covered) & (lengths <= self._allowance)[:, None]
-                covers[:, 2:] = False
-            if not covers.any():
-                return chosen
-            chosen.append(row := int(np.lexsort((lengths, -covers.sum(1)))[0]))
-            self._covered, self._allowance = np.maximum(self._covered, reach[row]), self._allowance - lengths[row]
 
     def _compare_alone(self, batch: PreparedBatch, rows: Rows, position: int, state: tuple[int, torch.Tensor]) -> None:
         row = batch.row_ids[position]

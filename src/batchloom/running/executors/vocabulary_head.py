@@ -75,6 +75,9 @@ class Head:
         self._is_known = True
         return outputs, seen[0]
 
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return self._finished(self._layer(states))
+
     def scores(self, states: torch.Tensor, targets: torch.Tensor, owners: Ints | None = None) -> TargetScores:
         """Each state has one target, unless `owners` gives the state of each, in rising order."""
         positions, columns = _TILE.get(states.device.type, _GPU_TILE)

@@ -128,6 +128,7 @@ class PreparedBatch:
         rounded: The same rows as the collator pads them, for a model that fails on them without that padding.
         packed: The pack that these padded rows came out of.
         budget: It was planned for sharing prefixes. To run in another way, it must first be cut to this.
+        may_share: Whether it may run on the top rung.
         is_alone: It is one row, with no more padding than the model needs, so its results are right by definition.
         is_checked: Its results will be compared with others, so the executor notes its logits too.
     """
@@ -140,6 +141,7 @@ class PreparedBatch:
     rounded: PreparedBatch | None = None
     packed: PreparedBatch | None = None
     budget: Budget | None = None
+    may_share: bool = True
     is_alone: bool = False
     is_checked: bool = False
 

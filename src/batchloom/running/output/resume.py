@@ -96,7 +96,8 @@ class _Replay:
         with self._running():
             for stored, batch in zip(sample, batches, strict=True):
                 if batch is not None:  # Otherwise it has another rank's rows.
-                    batch = self._schedule.for_sharing(batch) if stored.totals.get("shared_rows") else batch
+                    batch.may_share = bool(stored.totals.get("shared_rows"))
+                    batch = self._schedule.for_sharing(batch) if batch.may_share and self._schedule.families else batch
                     self._compare(stored, replace(batch, is_checked=True))  # So that its precision is watched.
 
     def _repeats_exactly(self, stored: StoredBatch, results: list[Rows]) -> bool:
@@ -119,6 +120,10 @@ class _Replay:
             # Rounding turns a near tie the other way. These choices follow from scores, for which the loss speaks.
             skipped = discrete - {TARGETS, _LOSS}
             skipped -= set() if isinstance(self._executor, ChoicesExecutor) else {PREDICTIONS}
+        if stored.totals.get("shared_rows") and isinstance(self._executor.step, Generate):
+            # A near tie changes all that follows. The first step's scores, which are in the totals, cannot be turned.
+            has_scores = (_LOSS, None) in found
+            skipped = {_LOSS} if not has_scores else {path for path, _ in found} - {_LOSS} if is_rough else set()
         for key in sorted(expected.keys() | found.keys(), key=str):
             path, row = key
             gap = difference(found.get(key), expected.get(key))
