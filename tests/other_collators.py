@@ -107,6 +107,40 @@ def join_graphs(rows):
     }
 
 
+class Head(nn.Module):
+    """A classifier of whatever `pool` makes of its input."""
+
+    def __init__(self, pool):
+        super().__init__()
+        torch.manual_seed(0)
+        self.pool, self.head = pool, nn.Linear(4, 3)
+
+    def forward(self, x, labels):
+        logits = self.head(self.pool(x))
+        return {"loss": functional.cross_entropy(logits, labels), "logits": logits}
+
+
+def feature_rows(lengths):
+    torch.manual_seed(1)
+    return [{"x": torch.randn(n, 4), "labels": n % 3} for n in lengths]
+
+
+def pad_features(rows, wrap=lambda padded: padded):
+    padded = pad_sequence([row["x"] for row in rows], batch_first=True)
+    return {"x": wrap(padded), "labels": torch.tensor([row["labels"] for row in rows])}
+
+
+def flatten(rows):
+    """All rows as one sequence, whose positions start again."""
+    ids = [torch.as_tensor(row["input_ids"]) for row in rows]
+    labels = [torch.as_tensor(row.get("labels", row["input_ids"])) for row in rows]
+    return {
+        "input_ids": torch.cat(ids)[None],
+        "position_ids": torch.cat([torch.arange(len(own)) for own in ids])[None],
+        "labels": torch.cat([functional.pad(own[1:], (1, 0), value=-100) for own in labels])[None],
+    }
+
+
 @torch.no_grad()
 def each_alone(model, rows, collator):
     return [model(**collator([row])) for row in rows]

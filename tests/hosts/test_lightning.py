@@ -118,16 +118,22 @@ def test_a_plain_loader_and_some_of_the_batches():
     assert len(evaluation.results) == 6
 
 
-def test_a_bare_loss_and_left_padding_are_exact_one_row_at_a_time():
+def test_a_bare_loss_is_exact():
     class Bare(Module):
         def validation_step(self, batch):
             return self.model(**batch).loss
 
-    for module, side in ((Bare("ForTokenClassification"), "right"), (Module("ForTokenClassification"), "left")):
-        data = DataModule(val=TAGGED, collator=bl.Collator(padding_side=side), batch_size=4)
-        with pytest.warns(bl.BatchWarning, match="one at a time"):
-            (logged,) = trainer(Evaluation()).validate(module, data, verbose=False)
-        assert logged["val_loss"] == pytest.approx(loss_alone(module.model, TAGGED), rel=1e-6)
+    module, data = Bare("ForTokenClassification"), DataModule(val=TAGGED, collator=bl.Collator(), batch_size=4)
+    (logged,) = trainer(Evaluation()).validate(module, data, verbose=False)
+    assert logged["val_loss"] == pytest.approx(loss_alone(module.model, TAGGED), rel=1e-6)
+
+
+def test_left_padding_is_exact_one_row_at_a_time():
+    module = Module("ForTokenClassification")
+    data = DataModule(val=TAGGED, collator=bl.Collator(padding_side="left"), batch_size=4)
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        (logged,) = trainer(Evaluation()).validate(module, data, verbose=False)
+    assert logged["val_loss"] == pytest.approx(loss_alone(module.model, TAGGED), rel=1e-6)
 
 
 def test_a_step_that_returns_nothing_is_told_what_to_return():

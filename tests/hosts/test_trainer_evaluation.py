@@ -248,8 +248,8 @@ def test_a_subclasses_own_loss():
     model, rows = classifier(), token_rows(LENGTHS, label=a_class)
     weighted = [{**row, "weight": n / 4} for n, row in enumerate(rows)]
     trainer = Weighted(model, arguments(remove_unused_columns=False), bl.Collator())
-    with pytest.warns(bl.BatchWarning, match="one at a time"):
-        found = trainer.evaluate(weighted)["eval_loss"]
+    found = trainer.evaluate(weighted)["eval_loss"]
+    assert trainer.results.stats["batching"] == "padded"
     assert found == pytest.approx(np.mean([loss_alone(model, [row]) * n / 4 for n, row in enumerate(rows)]), rel=1e-6)
 
 

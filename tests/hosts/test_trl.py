@@ -1,6 +1,7 @@
 import datasets
 import pytest
 
+import batchloom as bl
 from batchloom.hf import TrainerMixin
 from tests.hosts.test_trainer_ranks import on_two
 from tests.hosts.trainers import ONE_STEP, after_one_step, arguments, loss_alone, weights
@@ -51,6 +52,28 @@ def test_its_own_packs_give_the_loss_of_the_rows_alone():
     model, tokenizer = tiny("llama", "ForCausalLM"), word_tokenizer(eos_token="[SEP]")
     trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_alone(model, ROWS, 1), rel=1e-5)
+
+
+def test_preference_pairs_are_evaluated_within_the_budget():
+    class Preferences(TrainerMixin, trl.DPOTrainer):
+        pass
+
+    def evaluate(kind, size, **budget):
+        model, reference = tiny("llama", "ForCausalLM"), tiny("llama", "ForCausalLM", initializer_range=0.2)
+        options = arguments(kind=trl.DPOConfig, bf16=False, per_device_eval_batch_size=size)
+        tokenizer, data = word_tokenizer(eos_token="[SEP]"), datasets.Dataset.from_list(rows)
+        trainer = kind(
+            model, reference, options, train_dataset=data, eval_dataset=data, processing_class=tokenizer, **budget
+        )
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel()))
+        return trainer.evaluate()["eval_loss"]
+
+    sizes = []
+    rows = [{"prompt": "a " * n, "chosen": "b " * (n % 5 + 1), "rejected": "c " * (21 - n)} for n in random_lengths(12)]
+    with pytest.warns(bl.BatchWarning, match="stock loop, where batching can change results. It ran in batches of 2"):
+        found = evaluate(Preferences, 8, max_tokens=128)
+    assert 64 < max(sizes) <= 128
+    assert found == pytest.approx(evaluate(trl.DPOTrainer, 1), rel=1e-4)
 
 
 def test_preference_pairs_keep_to_the_budget():

@@ -1,16 +1,29 @@
 """Another collator's batch is never cut: for some of its rows it is called again, and each row equals itself alone."""
 
 import copy
+import warnings
 
 import datasets
 import pytest
 import torch
 import transformers as tf
+from torch.nn import functional
 
 import batchloom as bl
 from batchloom.hf import Trainer
 from tests.hosts.trainers import arguments, loss_alone
-from tests.other_collators import detection, each_alone, graphs, mean_loss, scored_tokens, vision_language
+from tests.other_collators import (
+    Head,
+    detection,
+    each_alone,
+    feature_rows,
+    flatten,
+    graphs,
+    mean_loss,
+    pad_features,
+    scored_tokens,
+    vision_language,
+)
 from tests.support import VOCAB, a_class, alone, assert_close, plain, random_lengths, tiny, token_rows, word_tokenizer
 
 PADDING = tf.DataCollatorWithPadding(word_tokenizer())
@@ -39,6 +52,109 @@ def test_joined_patches_under_the_trainer():
     expected = mean_loss(each_alone(model, rows, collator), scored_tokens(rows))
     trainer = Trainer(model, arguments(per_device_eval_batch_size=3), collator)
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("order", [range(6), [2, 0, 1, 3, 4, 5]], ids=["a picture first", "none first"])
+def test_outputs_that_only_rows_with_pictures_have_reach_the_metrics(order):
+    model, rows, collator = vision_language()
+    rows, options, seen = [rows[n] for n in order], arguments(per_device_eval_batch_size=6), []
+    expected, stock = each_alone(model, rows, collator), tf.Trainer(model, options, collator).predict(rows)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*one at a time")
+        metrics = Trainer(model, options, collator, compute_metrics=lambda p: seen.append(p) or {}).evaluate(rows)
+    assert metrics["eval_loss"] == pytest.approx(mean_loss(expected, scored_tokens(rows)), rel=1e-5)
+    assert (type(seen[0].predictions), len(seen[0].predictions)) == (tuple, len(stock.predictions))
+    for found, own in zip(seen[0].predictions[0], expected, strict=True):
+        assert_close(torch.from_numpy(found[: own.logits.shape[1]]), own.logits[0], 1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_padding_up_to_a_multiple_beside_joined_patches_is_taken_off_the_outputs(size):
+    def rounding(rows):
+        batch = collator(rows)
+        more = -batch["input_ids"].shape[1] % 8
+        fills = {"input_ids": 0, "attention_mask": 0, "mm_token_type_ids": 0, "labels": -100}
+        return batch | {
+            name: functional.pad(batch[name], (0, more), value=fills[name]) for name in fills.keys() & batch
+        }
+
+    model, rows, collator = vision_language()
+    results = bl.evaluate(model, rows, rounding, keep="logits", batch_size=size)
+    assert_close(results.column("logits"), [own.logits[0] for own in each_alone(model, rows, collator)], 1e-4)
+
+
+def test_an_output_with_a_part_for_each_step_is_kept_as_it_is_alone():
+    def step(_, batch):
+        return {"steps": batch["x"].unbind(1)}
+
+    rows = feature_rows([6, 9, 7, 7, 8])
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        results = bl.evaluate(torch.nn.Identity(), rows, pad_features, step=step, keep="steps")
+    for found, row in zip(results.column("steps"), rows, strict=True):
+        assert_close(torch.cat(found), row["x"])
+
+
+def test_outputs_that_cannot_be_cut_blame_no_row():
+    with pytest.raises(bl.BatchError, match="cannot be cut into rows") as caught:
+        bl.evaluate(Head(None), feature_rows([2, 3]), pad_features, step=lambda _, b: b["x"].to_sparse(), keep="output")
+    assert caught.value.row is None
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("lengths", [[3, 5, 9, 1, 5, 4], [4] * 5])
+def test_a_collator_that_joins_all_rows_into_one_sequence(lengths, family):
+    model, rows = tiny(family, "ForCausalLM"), token_rows(lengths)
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        output = Trainer(model, arguments(per_device_eval_batch_size=4), flatten).predict(rows)
+    assert_close(output.results.column("logits"), [alone(model, row).logits[0] for row in rows])
+    with pytest.warns(bl.BatchWarning, match="one at a time"):
+        found = [row["logits"] for row in bl.predict(model, rows, flatten, keep="logits")]
+    assert_close(found, output.results.column("logits"))
+    assert output.predictions.shape == (len(rows), max(lengths), VOCAB)
+    expected = loss_alone(model, [{**row, "labels": row["input_ids"]} for row in rows], shift=1)
+    assert output.metrics["test_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def _of(rows, x):
+    return {"x": x, "labels": torch.tensor([row["labels"] for row in rows])}
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|prototype)")
+@pytest.mark.parametrize(
+    ("given", "collator", "pool"),
+    [
+        (torch.Tensor.to_sparse, lambda rows: _of(rows, torch.stack([row["x"] for row in rows])), None),
+        (torch.clone, lambda rows: pad_features(rows, torch.Tensor.to_sparse), None),
+        (torch.clone, lambda rows: pad_features(rows, torch.Tensor.to_sparse_csr), None),
+        (
+            torch.clone,
+            lambda rows: _of(rows, torch.nested.nested_tensor([row["x"] for row in rows], layout=torch.jagged)),
+            lambda x: torch.stack([own.sum(0) for own in x.unbind()]),
+        ),
+        (torch.clone, lambda rows: pad_features(rows, lambda x: tf.BatchEncoding({"a": x})), lambda x: x.a.sum(1)),
+    ],
+    ids=["sparse rows", "sparse batch", "compressed batch", "nested tensor", "nested encoding"],
+)
+def test_fields_that_are_no_plain_tensors_reach_the_model_as_they_are(given, collator, pool):
+    model, rows = Head(pool or (lambda x: x.to_dense().sum(1))), feature_rows([3] * 7)
+    rows = [{**row, "x": given(row["x"])} for row in rows]
+    output = Trainer(model, arguments(per_device_eval_batch_size=4), collator).predict(rows)
+    expected = torch.cat([own["logits"] for own in each_alone(model, rows, collator)])
+    assert_close(torch.from_numpy(output.predictions), expected)
+    assert output.results.stats["batches"] == 2
+
+
+def test_sets_that_are_joined_without_any_field_of_one_entry_a_row():
+    def join(rows):
+        owners = [torch.full((len(row["x"]),), place) for place, row in enumerate(rows)]
+        return {"x": torch.cat([row["x"] for row in rows]), "owner": torch.cat(owners)}
+
+    def step(_, batch):
+        return torch.zeros(batch.num_rows, 4).index_add(0, batch["owner"], batch["x"])
+
+    rows = feature_rows([2, 5, 1, 3])
+    results = bl.evaluate(torch.nn.Identity(), rows, join, step=step, keep="output")
+    assert_close(results.column("output"), [row["x"].sum(0) for row in rows])
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 2.0}], ids=str)

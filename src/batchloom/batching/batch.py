@@ -6,7 +6,7 @@ import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 import torch
@@ -105,7 +105,7 @@ class Batch(dict[str, Any]):
             placement = self.known_placements.get(path)
             if placement is not None and placement.fits(leaf):
                 found[path] = (leaf, placement)
-            elif torch.is_tensor(leaf) and leaf.ndim:
+            elif is_dense(leaf) and leaf.ndim:
                 placement = like_tokens(path, leaf, self._token_placement())
                 if len(placement.layout) == num_rows:
                     found[path] = (leaf, placement)
@@ -269,8 +269,13 @@ def _not_a_tensor(batch: Batch) -> BatchError:
     )
 
 
+def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor that can be sliced, as sparse and nested ones cannot."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def can_pin(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.is_cpu and is_dense(tensor)
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:

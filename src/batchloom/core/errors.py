@@ -59,6 +59,10 @@ class ShapeError(BatchError):
     """A row is refused for its shapes and not for its values, so every row with the same shapes would be too."""
 
 
+class NotByRowsError(BatchError):
+    """The collator or the model gives no result for each row, though it may give one for a batch."""
+
+
 class BatchWarning(UserWarning):
     """A notice that the work went on, but not quite as asked."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from batchloom.core import codec
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, NotByRowsError
 from batchloom.core.layout import Array
 from batchloom.distributed.ranks import Ranks
 
@@ -95,12 +95,13 @@ class Lockstep:
     def _agreed_error(self, own: BaseException | None) -> BaseException:
         parts: Any = None
         if isinstance(own, BatchError):
-            parts = [own.problem, own.field, own.row, own.position]
+            parts = [isinstance(own, NotByRowsError), own.problem, own.field, own.row, own.position]
         elif own is not None:
-            parts = [f"{type(own).__name__}: {own}"]
+            parts = [False, f"{type(own).__name__}: {own}"]
         failures = [codec.loads(payload.tobytes()) for payload in self.ranks.exchange([codec.dumps(parts).encode()])]
-        rank, (problem, *where) = next((rank, parts) for rank, parts in enumerate(failures) if parts)
-        return own if isinstance(own, KeyboardInterrupt) else BatchError(f"on rank {rank}: {problem}", *where)
+        rank, (is_not_by_rows, problem, *where) = next((rank, parts) for rank, parts in enumerate(failures) if parts)
+        kind = NotByRowsError if is_not_by_rows else BatchError
+        return own if isinstance(own, KeyboardInterrupt) else kind(f"on rank {rank}: {problem}", *where)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import torch
 from transformers import EvalPrediction
 
 from batchloom.batching.names import IGNORE
+from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, map_leaves
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, one_or_tuple
 from batchloom.results.results import Results
@@ -34,7 +35,7 @@ class Arrays:
         joins_rows: bool,
     ) -> None:
         self._alone, self._joins_rows = alone, joins_rows
-        self._names, self._beside, self._generated, self._pad_id = prediction_names, beside, generated, pad_id
+        self._names, self._beside, self._generated, self._pad_id = list(prediction_names), beside, generated, pad_id
         self.is_empty = not (prediction_names or beside)
         self.can_score = bool(prediction_names) and LABEL_IDS in beside
 
@@ -66,7 +67,10 @@ class Arrays:
         if self._joins_rows and any(torch.is_tensor(own) and own.shape[:1] not in ((), (1,)) for own in alone):
             # A row of one entry may have lost that axis, as a row axis.
             return torch.cat([row if row.ndim == alone[0].ndim else row[None] for row in results.column(name)])
-        return results.padded(name, fill)
+        try:
+            return results.padded(name, fill)
+        except BatchError:  # Its parts differ from row to row, as when there is one for each picture.
+            return list(results.column(name))
 
     def whole(self, results: Results) -> EvalPrediction:
         return with_results(_numpy(self.tensors(results)), results)

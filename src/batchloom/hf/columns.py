@@ -18,6 +18,7 @@ from batchloom.batching.field import Field
 from batchloom.batching.names import LABEL_ALIASES, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.reading import own_copy
+from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.model import Borrowed, parameters_of, unwrap
 from batchloom.core.tree import walk
 from batchloom.hf.subclasses import has_own_loss, is_from, overrides
@@ -25,8 +26,10 @@ from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sizes import Lengths
 from batchloom.loading.sources import is_instance
 from batchloom.running.inputs.collators import is_ours
+from batchloom.running.inputs.recording import Recording
 
 _READ_BY_STOCK_COLLATORS = ("special_tokens_mask", "offset_mapping", "chinese_ref")
+_ROWS_HELD = 64
 
 
 class TrainerData:
@@ -68,14 +71,12 @@ class TrainerData:
         made = {path[0] for path, placement in batch.known_placements.items() if placement.derived}
         return [name for name in batch if name in made and name not in self._named]
 
-    def peek(self, count: int) -> list[Any]:
-        """The first rows. A stream that can be read only once gets them back."""
+    def peek(self, number: int) -> list[Any]:
+        """The first rows. From now on a stream starts from its first row, also one that can be read only once."""
         if not is_stream(self.rows):
-            return [self.rows[row] for row in range(min(count, len(self.rows)))]
-        rest = iter(self.rows)
-        head = [copy.copy(row) for row in islice(rest, count)]
-        self.rows = _Peeked(self.rows, chain(head, rest))
-        return head
+            return [self.rows[row] for row in range(min(number, len(self.rows)))]
+        self.rows = self.rows if isinstance(self.rows, _Reread) else _Reread(self.rows)
+        return list(islice(self.rows, number))
 
     def narrowed(self, lengths: Lengths, carried: Collection[str] = ()) -> Any:
         """The rows, without columns that would be decoded for nothing. A `lengths` function may read any."""
@@ -127,12 +128,27 @@ class _AsGiven(Dataset[Any]):
         return self._rows.__getitems__(indices)
 
 
-class _Peeked:
-    def __init__(self, rows: Iterable[Any], begun: Iterator[Any]) -> None:
-        self._rows, self._begun = rows, [begun]
+class _Reread(IterableDataset[Any]):
+    """A stream whose rows are set aside as they are read, for a second pass or for the stock loop."""
+
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self._rows, self._rest, self._read = rows, iter(rows), Recording()
 
     def __iter__(self) -> Iterator[Any]:
-        return self._begun.pop() if self._begun else iter(self._rows)
+        try:
+            read = iter(self._read)
+        except BatchError:  # They were too many.
+            if (again := iter(self._rows)) is self._rest:
+                raise
+            return again
+        return chain(read, self._unread())
+
+    def _unread(self) -> Iterator[Any]:
+        for number, row in enumerate(self._rest, 1):
+            self._read.add(row := own_copy(copy.copy(row)))  # A stream may fill one dict again and again.
+            if number % _ROWS_HELD == 0:
+                self._read.spill()
+            yield row
 
 
 def is_stream(rows: Any) -> bool:
@@ -200,10 +216,16 @@ def _is_plain(leaf: Any) -> bool:
     return leaf is None or isinstance(leaf, (str, int, float, list, tuple, dict, np.generic))
 
 
-def trial_batch(collator: Any, rows: list[Any]) -> Batch | None:
-    """The collator's batch for a dataset's first rows, or `None` if it is not a mapping of tensors."""
-    with Borrowed(None, None, None).active():  # A collator may draw random numbers.
-        batch = CollateWithIds(collator)(Fetched(list(range(len(rows))), own_copy(rows)))
-    if isinstance(batch, Batch):
-        return batch
-    return Batch(batch) if isinstance(batch, Mapping) and any(map(torch.is_tensor, batch.values())) else None
+def trial_batch(collator: Any, rows: list[Any]) -> Batch:
+    """The collator's batch for a dataset's first rows."""
+    try:
+        with Borrowed(None, None, None).active():  # A collator may draw random numbers.
+            batch = CollateWithIds(collator)(Fetched(list(range(len(rows))), own_copy(rows)))
+    except BatchError:
+        raise
+    except Exception as error:  # It may skip this row, and have nothing left.
+        problem = f"the collator fails on the first {count(len(rows), 'row')} with {type(error).__name__}: {error}"
+        raise NotByRowsError(problem) from error
+    if not (isinstance(batch, Mapping) and any(torch.is_tensor(leaf) for _, leaf in walk(batch))):
+        raise NotByRowsError("the collator does not give a mapping of tensors")
+    return batch if isinstance(batch, Batch) else Batch(batch)

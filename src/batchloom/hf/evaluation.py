@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from batchloom.batching.collator import Collator
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.base import Objective
-from batchloom.core.errors import warn
+from batchloom.core.errors import NotByRowsError, warn
 from batchloom.core.model import ModelInfo, config_value
 from batchloom.core.tree import Path, map_leaves
 from batchloom.distributed.lockstep import Lockstep
@@ -41,10 +41,6 @@ from batchloom.running.unbatch.outputs import is_empty
 _BATCHES_A_WINDOW = 4
 
 
-class NotByRowsError(Exception):
-    """The data cannot be evaluated a row at a time, for the reason given."""
-
-
 class Evaluation:
     """Set-up runs the first row, to learn what the trainer's step returns."""
 
@@ -58,7 +54,7 @@ class Evaluation:
         generation: Mapping[str, Any] | None,
     ) -> None:
         self._trainer, self._data, self._predicts, args = trainer, data, predicts, trainer.args
-        head = data.peek(2)
+        head = data.peek(max(args.per_device_eval_batch_size, 2))
         kept = {name.partition(".")[0] for name in given.keep or ()}
         self._carried = data.carried(head[0]) if predicts else []
         if isinstance(head[0], Mapping):
@@ -67,8 +63,8 @@ class Evaluation:
         self._collator = data.evaluating(head[0], self._carried)
         bare = self._collator if isinstance(data.collator, Collator) else data.evaluating(head[0], ())
         one = trial_batch(bare, head[:1])
-        if one is None or (torch.is_tensor(one.get(IDS)) and len(one[IDS]) != 1):
-            raise NotByRowsError("its collator does not give a mapping with one row for each")
+        if torch.is_tensor(one.get(IDS)) and len(one[IDS]) != 1:
+            raise NotByRowsError(f"the collator makes {len(one[IDS])} sequences of 1 row")
         self._joins_rows = IDS not in one and one.num_rows != 1
         max_tokens = trainer.max_tokens
         if max_tokens and not isinstance(head[0], Mapping):
@@ -92,6 +88,10 @@ class Evaluation:
         hidden = [name for name in head[0] if not data.takes(name)] if is_ours else {*self._carried} - {*one}
         self._step = TrainerStep(trainer, data, hidden, ignore_keys, predicts and self._generation is None, given)
         self._head, self._has_labels = head, any(name in one for name in trainer.label_names)
+        self._has_other_fields = False
+        if predicts and not is_ours:
+            with suppress(NotByRowsError):
+                self._has_other_fields = trial_batch(bare, head).keys() != one.keys()
 
     def _first_outputs(self, step: Any) -> dict[str, list[Any]]:
         """By name, what the step returns for each of the first rows alone, with tensors reduced to their shapes."""
@@ -99,12 +99,22 @@ class Evaluation:
         def look(model: Any, batch: Any) -> dict[str, Any]:
             for name, value in step(model, batch).items():
                 if not is_empty(value):
+                    value = value[:1] if isinstance(value, list) and len(value) == batch.num_rows else value
                     found.setdefault(name, []).append(map_leaves(_without_values, value))
             return {}
 
+        def run(rows: list[Any], **budget: Any) -> None:
+            options: dict[str, Any] = {"check": False, "distributed": False, "progress": False, "step": look}
+            list(predict(self._trainer.model, rows, self._collator, **options, **budget))
+
         found: dict[str, list[Any]] = {}
-        options: dict[str, Any] = {"check": False, "distributed": False, "progress": False, "step": look}
-        list(predict(self._trainer.model, self._head[: 1 + self._joins_rows], self._collator, batch_size=1, **options))
+        try:
+            run(self._head[: 1 + self._joins_rows], batch_size=1)
+        except NotByRowsError:  # The model may need two rows.
+            run(self._head[:1] * 2, batch_size=2)
+        if self._has_other_fields:  # The stock loop's first batch may have a picture, and so more outputs.
+            given = self._options
+            run(self._head, batch_size=given.batch_size, max_tokens=given.max_tokens, lengths=given.lengths)
         return found
 
     def run(self, loader: Any, keeps: bool, prefix: str) -> tuple[EvalLoopOutput, Results]:
@@ -136,7 +146,8 @@ class Evaluation:
         arrays = Arrays(step.prediction_names, own, self._generates, self._pad_id(), alone, self._joins_rows)
         scoring = Scoring(trainer, arrays, keeps)
         names = [*step.prediction_names, *own, *carried, *kept]
-        results = self._pass(step, names, has_loss, scoring.relay, progress.reach)
+        with scoring.reset_on_failure():
+            results = self._pass(step, names, has_loss, scoring.relay, progress.reach)
         progress.finish()
         results.metrics.update(loss_metrics)
         return scoring.finish(results, prefix), results
@@ -168,7 +179,7 @@ class Evaluation:
         with lockstep.guard(), trainer.accelerator.autocast(), suppress(NeedsBatchesError):
             rows = self._data.narrowed(options.lengths, self._carried)
             return Run(trainer.model, rows, collator, options, lockstep, window).complete(sink, progress)
-        raise NotByRowsError(str(CoupledLossError()))
+        raise NotByRowsError(str(CoupledLossError()))  # Its advice is not for a trainer.
 
     def _pad_id(self) -> int:
         given = (self._trainer.processing_class, getattr(self._collator, "tokenizer", None))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize, has_length
 
+from batchloom.core.errors import BatchError
 from batchloom.core.tree import Path, map_leaves, walk
 from batchloom.hf.arrays import Arrays, with_results
 from batchloom.hf.steps import INPUTS
@@ -27,6 +29,7 @@ class Scoring:
         self._scores = trainer.compute_metrics is not None and arrays.can_score
         self._size = trainer.args.eval_batch_size * trainer.args.world_size
         self._metrics: dict[str, Any] = {}
+        self._unfinished: Results | None = None
         self.relay = None
         if self._scores and trainer.args.batch_eval_metrics:
             self.relay = RowsInOrder(self._size, self._score_batch, Keeper(DEFAULT_MEMORY_LIMIT) if keeps else None)
@@ -38,6 +41,17 @@ class Scoring:
             tensors[INPUTS] = {getattr(trainer.model, "main_input_name", "input_ids"): tensors[INPUTS]}
         with torch.autocast(device.type, enabled=False):
             self._metrics = trainer.compute_metrics(with_results(tensors, batch), compute_result=is_last) or {}
+        self._unfinished = None if is_last else batch
+
+    @contextmanager
+    def reset_on_failure(self) -> Iterator[None]:
+        """A metric that adds up batches starts anew only after a result, and the stock loop may give it them again."""
+        try:
+            yield
+        except BatchError:
+            if self._unfinished is not None:
+                self._score_batch(self._unfinished, is_last=True)
+            raise
 
     def finish(self, results: Results, prefix: str) -> EvalLoopOutput:
         if not results.names or self._arrays.is_empty:

@@ -32,7 +32,7 @@ class TrainerStep:
         options: The trainer's own `keep` and `loss`.
 
     Attributes:
-        prediction_names: The outputs that make up the predictions, known after the first call.
+        prediction_names: The outputs that make up the predictions, known after the first calls. A row may lack some.
     """
 
     def __init__(
@@ -68,11 +68,13 @@ class TrainerStep:
             wanted = {"logits", *self._kept}
             returned = {name: value for name, value in outputs.items() if self._predicts or name in wanted}
             if self._predicts:
-                self.prediction_names = [name for name in outputs if not self._is_ignored(name)]
-                if trainer.preprocess_logits_for_metrics is not None and self.prediction_names:
-                    whole = one_or_tuple([outputs[name] for name in self.prediction_names])
+                names = [name for name in outputs if not self._is_ignored(name)]
+                if trainer.preprocess_logits_for_metrics is not None and names:
+                    whole = one_or_tuple([outputs[name] for name in names])
                     returned[PREDICTIONS] = trainer.preprocess_logits_for_metrics(whole, labels)
-                    self.prediction_names = [PREDICTIONS]
+                    names = [PREDICTIONS]
+                self.prediction_names = max(self.prediction_names, names, key=len)
+                returned |= {name: [None] * batch.num_rows for name in self.prediction_names if name not in returned}
         if self._predicts:
             wants_inputs = INPUTS in trainer.args.include_for_metrics
             returned[LABEL_IDS] = labels

@@ -11,14 +11,15 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_las
 
 from batchloom.batching.collator import Collator
 from batchloom.core.adapters import swapped
-from batchloom.core.errors import BatchError, Wording, require_positive, warn
+from batchloom.core.errors import BatchError, NotByRowsError, Wording, require_positive
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.hf.columns import Filtered, TrainerData, is_stream
 from batchloom.hf.epochs import Epochs, training_loader
-from batchloom.hf.evaluation import Evaluation, NotByRowsError
+from batchloom.hf.evaluation import Evaluation
 from batchloom.hf.preparation import prepared_for_evaluation
 from batchloom.hf.stock_loader import require_same_batches
+from batchloom.hf.stock_loop import in_stock_loop, may_run_in_stock_loop
 from batchloom.hf.subclasses import arguments_after, needs_equal_steps, overrides
 from batchloom.hf.weighting import LabelCounter, shares_of, weighted_step
 from batchloom.results.results import Results
@@ -202,7 +203,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        self.results, rows = None, getattr(dataloader, _ROWS, None)
+        self.results, rows, data = None, getattr(dataloader, _ROWS, None), None
         predicts = not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
         try:
             if rows is None or (set_up := needs_equal_steps(self)):
@@ -215,11 +216,11 @@ class TrainerMixin(_Host):  # type: ignore[misc]
                 with prepared_for_evaluation(self, description, metric_key_prefix) as timings:
                     self.callback_handler.eval_dataloader = dataloader
                     output, self.results = evaluation.run(dataloader, description == "Prediction", metric_key_prefix)
-        except NotByRowsError as reason:
-            warn(f"this evaluation is left to the stock loop, where batching can change results, since {reason}.")
-            return super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+        except BatchError as error:
+            if not may_run_in_stock_loop(self, error):
+                raise
+            loop, given = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
+            return in_stock_loop(self, lambda loader: loop(loader, *given), dataloader, data, self._run_options, error)
         output.metrics.update(timings)  # type: ignore[union-attr]
         self._evaluated = description != "Prediction"
         return output

@@ -21,7 +21,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from batchloom.batching.reading import ARROW_TABLES, Rows
-from batchloom.core.errors import BatchError, count
+from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.layout import offsets_of
 from batchloom.core.tree import Children, Path, walk
 
@@ -57,7 +57,7 @@ class IndexedRows:
             raise _ended_early(self, ids[0] if len(ids) == 1 else None) from error
         # Another collator may be given stacked columns in place of rows.
         if isinstance(rows, list) and len(rows) != len(ids) and not (rows and hasattr(rows[0], "shape")):
-            raise BatchError(
+            raise NotByRowsError(
                 f"the dataset gave {count(len(rows), 'row')} for {len(ids):,} indices, from {ids[0]} on. "
                 "It must give one for each: filter rows out beforehand, and not in a transform."
             )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from batchloom.core.errors import BatchError, option, warn
+from batchloom.core.errors import NotByRowsError, option, warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.results.results import Results
 from batchloom.running.executors.forward import ForwardExecutor
@@ -16,7 +16,7 @@ from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.output.sinks import Sink
 
 
-class NeedsBatchesError(BatchError):
+class NeedsBatchesError(NotByRowsError):
     """The loss depends on the batch, and the caller has chosen none. All ranks raise it at the same point."""
 
 

@@ -18,7 +18,7 @@ from batchloom.core.layout import Layout, offsets_of
 from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of
-from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk
+from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk, as_cells
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options
@@ -66,7 +66,7 @@ def wanted_outputs(returned: Any, named: Mapping[Any, Any], batch: Batch, option
 
 class Assembler:
     def __init__(self, model: ModelInfo, collator: CollatorInfo, options: Options) -> None:
-        self._options, self._objective = options, collator.objective
+        self._options, self._objective, self._prompt_tokens = options, collator.objective, model.prompt_tokens
         self._scores_language = isinstance(collator.objective, Objective) or model.head is not None
         self._optional = {name for name, given in collator.fields.items() if given.optional}
         self._left_out: set[Path] = set()
@@ -159,7 +159,7 @@ class Assembler:
                 raise BatchError(problem, field=name)
             found += candidates.items()
         (path, predictions), (_, targets) = found
-        name = name_of(path)
+        name, predictions = name_of(path), self._after_prompt(predictions, targets)
         tokens = batch.axes.placements.get((IDS,))
         counts = tokens.layout.shapes[:, 0] if tokens and tokens.layout.ndim else None
         may_be_logits = self._options.predictions is None or "logit" in name
@@ -167,6 +167,14 @@ class Assembler:
         if self._options.targets in (None, LABELS) and (labels := batch.axes.placements.get((LABELS,))) is not None:
             marks = marks_ignored(batch.batch) or labels.present is not None
         return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form, marks)
+
+    def _after_prompt(self, predictions: Cells, targets: Cells) -> Cells:
+        """A tuned prompt's positions come first in the logits, and have no targets."""
+        if self._prompt_tokens and all(isinstance(own, Ragged) and own.layout.ndim for own in (predictions, targets)):
+            rows = [predictions[row] for row in range(len(predictions))]
+            if all(len(own) == len(targets[row]) + self._prompt_tokens for row, own in enumerate(rows)):
+                return as_cells([own[self._prompt_tokens :] for own in rows])
+        return predictions
 
     def _other_than_predictions(self, batch: PreparedBatch, returned: Returned, name: str) -> dict[Path, Cells]:
         """Where the predictions and the targets have one name, the first are an output and the second an input."""

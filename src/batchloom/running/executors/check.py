@@ -25,6 +25,7 @@ from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, is_numbers, name_of, split_except_numbers, walk
 from batchloom.running.executors.base import CannotBatchError, Executor, Logits, Rows, RowValues
 from batchloom.running.executors.forward import ForwardExecutor
+from batchloom.running.executors.hidden_padding import HiddenPadding, steps_between
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.unbatch.axes import InputAxis
 from batchloom.running.unbatch.infer_axes import choose_rows
@@ -48,7 +49,7 @@ class Check:
         self._executor, self._recovery, self._model = executor, recovery, executor.model
         self._covered: dict[InputAxis, int] = defaultdict(int)  # Bit `n` stands for the step from size `n` to `n + 1`.
         self._ranges: set[int] = set()
-        self._largest_unplaced: dict[Path, Any] = {}
+        self._hidden = HiddenPadding()
         self._shortest: tuple[int, PreparedBatch] | None = None
         self._shortest_alone: RowValues | None = None
         self._has_varied = self._has_looked_closer = self._has_nothing_to_compare = False
@@ -69,7 +70,7 @@ class Check:
         self._allowance += _SHARE * largest * len(sizes)
         is_affordable = self._allowance >= largest + _POSITIONS_A_PASS
         is_new_range = not self._ranges or (largest.bit_length() not in self._ranges and is_affordable)
-        return is_new_range or bool(self._uncovered(batch)) or self._has_larger_unplaced(batch)
+        return bool(self._hidden.gaps(batch)) or bool(self._uncovered(batch)) or is_new_range
 
     def _note_shortest(self, batch: PreparedBatch, sizes: Ints) -> None:
         position = _smallest(sizes)
@@ -78,14 +79,9 @@ class Check:
 
     def _uncovered(self, batch: PreparedBatch) -> list[InputAxis]:
         spans = _spans(batch).items()
-        return [axis for axis, (own, width) in spans if _bits(own[_smallest(own)], width) & ~self._covered[axis]]
-
-    def _has_larger_unplaced(self, batch: PreparedBatch) -> bool:
-        """Another collator may pad a field without saying where."""
-        return any(
-            len(largest := self._largest_unplaced.get(path, ())) != len(shape) or any(np.greater(shape, largest))
-            for path, shape in _unplaced_shapes(batch).items()
-        )
+        return [
+            axis for axis, (own, width) in spans if steps_between(own[_smallest(own)], width) & ~self._covered[axis]
+        ]
 
     def suspect(self, batch: PreparedBatch, rows: Rows) -> int | None:
         """The position of a row with a whole number that points into its padding.
@@ -119,25 +115,34 @@ class Check:
                 if len(part) > 1 or part.axes.padded_groups:
                     self.verify(part, [rows])
             return
-        sizes, has_unplaced = _row_sizes(batch), self._has_larger_unplaced(batch)
+        self._check_hidden_padding(batch, results)
         # The shortest row so far can stand in for this batch's own, which may be long and costly.
-        if self._ranges and not has_unplaced and self._uncovered(batch):
+        if self._ranges and self._uncovered(batch):
             self._pad_shortest(batch, results)
             is_covered = not self._uncovered(batch)
         else:
             is_covered = False
         if not is_covered:
             positions = [rows[0] for rows in choose_rows(batch.axes)]
-            self.compare_alone(batch, results, [*positions, *([_least_alone(batch)] if has_unplaced else [])])
+            self.compare_alone(batch, results, positions)
             self._compare_other_lengths(batch, results, positions)
             for axis, (lengths, width) in _spans(batch).items():
-                self._covered[axis] |= _bits(lengths[_smallest(lengths)], width)
+                self._covered[axis] |= steps_between(lengths[_smallest(lengths)], width)
         if not self._has_varied and batch.axes.padded_groups and self._pads_rows(batch):
             self._pad_shortest(batch, results, other_amount=True)
-        self._ranges.add(int(sizes.max()).bit_length())
-        for path, shape in _unplaced_shapes(batch).items():
-            largest = self._largest_unplaced.get(path, ())
-            self._largest_unplaced[path] = np.maximum(shape, largest) if len(largest) == len(shape) else shape
+        self._ranges.add(int(_row_sizes(batch).max()).bit_length())
+
+    def _check_hidden_padding(self, batch: PreparedBatch, results: list[Rows]) -> None:
+        """The batch's most padded rows, and the narrowest so far beside its widest, which covers the sizes between."""
+        gaps = self._hidden.gaps(batch)
+        self.compare_alone(batch, results, [gap.narrowest for gap in gaps])
+        for gap in gaps:
+            size, row = gap.earlier or (gap.size, None)
+            pair = row and row.after(batch, gap.widest)
+            if row and pair and (found := self._attempt(pair, row.row_ids[0])) is not None:
+                self._require_same(batch, row.row_ids[0], found, self._run_alone(row))
+                self._hidden.cover(gap, size)
+            self._hidden.cover(gap, gap.size)
 
     def compare_alone(self, batch: PreparedBatch, results: list[Rows], positions: Iterable[int]) -> None:
         for position in dict.fromkeys(positions):
@@ -193,7 +198,7 @@ class Check:
                 self._has_looked_closer = True
                 self.compare_alone(batch, results, np.argsort(_row_sizes(batch))[:_ROWS_IF_PADDING_IS_READ].tolist())
         for axis, (lengths, width) in _spans(padded).items():
-            self._covered[axis] |= _bits(lengths[-1], width)
+            self._covered[axis] |= steps_between(lengths[-1], width)
 
     def _as_pad_id(self, fill: float | None) -> AbstractContextManager[None]:
         """A decoder's classifier would take other ids in the padding for text, and that change would hide a leak."""
@@ -256,7 +261,7 @@ class Check:
                 f"for {dataset_row(row)} it differs from that row run alone. The model or the step "
                 + ("does not use position_ids and use_cache" if is_pack else "sees its padding or the other rows")
                 + ", or is random",
-                needs_alone=not (is_pack or batch.axes.padded_groups or _unplaced_shapes(batch)),
+                needs_alone=not (is_pack or batch.axes.padded_groups or self._hidden.gaps(batch)),
             )
 
 
@@ -329,10 +334,6 @@ def _positions(batch: PreparedBatch, rows: Rows) -> Ints:
     return np.arange(len(ids)) if ids == batch.row_ids else np.array(list(map(batch.row_ids.index, ids)))
 
 
-def _bits(length: Any, width: int) -> int:
-    return max((1 << width) - (1 << int(length)), 0)
-
-
 def _row_sizes(batch: PreparedBatch) -> Ints:
     """Each row's number of tokens, or without tokens the size of its largest field."""
     placements = batch.axes.placements
@@ -346,17 +347,3 @@ def _smallest(sizes: Ints) -> int:
     """Many models cannot run an empty row, so that is chosen last."""
     position = int(sizes.argmin())
     return position if sizes[position] else int(np.where(sizes == 0, sizes.max() + 1, sizes).argmin())
-
-
-def _unplaced_shapes(batch: PreparedBatch) -> dict[Path, tuple[int, ...]]:
-    """The shapes, less the first axis, of the tensors in which another collator may have hidden padding."""
-    if batch.may_cut:
-        return {}
-    known = {*batch.batch.known_placements, *(path for group in batch.axes.padded_groups for path, _ in group)}
-    tensors = ((path, leaf) for path, leaf in batch.batch.items() if torch.is_tensor(leaf) and leaf.ndim > 1)
-    return {(name,): tuple(tensor.shape[1:]) for name, tensor in tensors if (name,) not in known}
-
-
-def _least_alone(batch: PreparedBatch) -> int:
-    """The position of the row that is smallest when it is collated alone."""
-    return min(range(len(batch)), key=lambda position: batch.take([position]).size)

@@ -59,6 +59,9 @@ def find_kind(attempt: Attempt, rows: PreparedBatch) -> LossKind | None:
             break
     else:
         return LossKind()
+    # Rows that a collator joins into one sequence may see each other's tokens, but a loss for each token is their own.
+    if rows.axes.is_flattened and all(trial.rows and trial.rows.by_position for trial in alone.values()):
+        return LossKind()
     first = alone[positions[0]]
     if all(trial.is_near(first.loss) for trial in alone.values()):
         if len(positions) > 1 and not (once.is_near(first.loss) or once.is_near(first.loss * len(positions))):

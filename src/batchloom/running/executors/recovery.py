@@ -13,7 +13,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS
 from batchloom.core.bisection import Outcome, attempt_on, bisect
-from batchloom.core.errors import BatchError, BatchWarning, count, option, warn
+from batchloom.core.errors import BatchError, BatchWarning, NotByRowsError, count, option, warn
 from batchloom.core.layout import Ints
 from batchloom.core.model import ModelInfo
 from batchloom.running.executors.base import CannotBatchError, Executor, Pending, Rows
@@ -108,6 +108,10 @@ class Recovery:
             error = own
         if isinstance(error, _EXPLAINED):
             return error
+        if not is_out_of_memory(error) and attempt_on(run, np.array([position] * 2)).error is None:
+            problem = f"a batch of one row fails with {_named(error)}\nThe same row twice does not, so it is sound. "
+            advice = "Make the model take one row: call squeeze() with an axis, and use running statistics in norms."
+            return _because(NotByRowsError(problem + advice), error)
         row = batch.unpadded([position])
         field, advice = _diagnose(self._model, row.batch, error)
         if is_out_of_memory(error):
@@ -116,7 +120,9 @@ class Recovery:
         if not advice and others and all(attempt_on(run, np.array([other])).error for other in others):
             advice = "The other rows that were tried fail too, so the cause may not lie in the row."
         problem = f"{_culprit(row)} fails on this row with {_named(error)}\n{advice or 'Fix the row or remove it.'}"
-        return _because(BatchError(problem, field=field, position=position).locate(batch.row_ids), error)
+        # An empty row has no result of its own, but may do no harm in a padded batch.
+        kind = NotByRowsError if field == IDS and not row.batch[IDS].numel() else BatchError
+        return _because(kind(problem, field=field, position=position).locate(batch.row_ids), error)
 
     def _only_together(self, batch: PreparedBatch, error: Exception) -> Exception:
         problem = f"{_culprit(batch)} fails on {count(len(batch), 'row')} together"

@@ -6,20 +6,22 @@ pixel mask follows its rows in a way that only its collator knows. For some of i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 
-from batchloom.batching.batch import Batch, Meta
-from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK, PER_TOKEN
+from batchloom.batching.batch import Batch, Meta, is_dense
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK, PER_TOKEN, label_alias
 from batchloom.batching.packing import PACK_ITEMS
-from batchloom.batching.placement import Placement
+from batchloom.batching.placement import Placement, from_positions
 from batchloom.batching.reading import as_objects, check_rows, raw_columns, read_column
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, NotByRowsError, count, dataset_row
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, walk
+from batchloom.core.tree import Path, is_numbers, walk
 from batchloom.results.chunk import Cells
 
 
@@ -43,6 +45,20 @@ class AdoptedBatch(Batch):
 
         return again.map_tensors(like)
 
+    def map_tensors(self, function: Callable[[Path, torch.Tensor], torch.Tensor]) -> Batch:
+        batch = super().map_tensors(function)
+        batch.update({name: _with_types_of(self[name], value) for name, value in batch.items()})
+        return batch
+
+
+def _with_types_of(old: Any, new: Any) -> Any:
+    """A model may read a nested mapping by attribute, as a tokenizer's `BatchEncoding` allows."""
+    if type(new) is dict and new:
+        mapping = new if type(old) is dict or not isinstance(old, MutableMapping) else copy.copy(old)
+        mapping.update({name: _with_types_of(old[name], value) for name, value in new.items()})
+        return mapping
+    return type(new)(map(_with_types_of, old, new)) if type(new) in (list, tuple) else new
+
 
 def is_fully_placed(batch: Batch) -> bool:
     """Whether every tensor is known to hold the rows in a certain place, so that the batch may be cut."""
@@ -58,6 +74,17 @@ def is_fully_placed(batch: Batch) -> bool:
     return True
 
 
+def may_lose_padding(batch: Batch) -> bool:
+    """Whether a mask shows the padding, and no tensor without a known place is as wide as that on any axis."""
+    placed = batch.placements()
+    if (MASK,) not in placed or placed[MASK,][1].sequence_axis is None:
+        return False
+    follows = {path for path, (_, placement) in placed.items() if placement.sequence_axis is not None}
+    others = (leaf for path, leaf in walk(batch) if torch.is_tensor(leaf) and path not in follows)
+    widths = {placed[path][1].widths[0] for path in follows if placed[path][1].widths != placed[path][1].narrowest()}
+    return is_fully_placed(batch) or all(is_dense(leaf) and widths.isdisjoint(leaf.shape) for leaf in others)
+
+
 def columns_of(rows: Any, fields: Any) -> dict[Path, Any]:
     try:
         return dict(raw_columns(check_rows(rows), fields))
@@ -67,7 +94,8 @@ def columns_of(rows: Any, fields: Any) -> dict[Path, Any]:
 
 def as_given(values: Any) -> Cells:
     try:
-        column = read_column(values, exact=True)
+        is_sparse = isinstance(values, list) and any(torch.is_tensor(own) and not is_dense(own) for own in values)
+        column = None if is_sparse else read_column(values, exact=True)
     except BatchError:
         column = None
     if column is None or (column.form == "python" and not column.ragged.values.numel()):
@@ -83,7 +111,7 @@ def adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
     if isinstance(made, Batch) and made.known_num_rows == num_rows:
         return made
     if not isinstance(made, Mapping):
-        raise BatchError(
+        raise NotByRowsError(
             f"the collator must return a mapping of model inputs, but it returned a {type(made).__name__}."
         )
     meta = [name for name, value in made.items() if _is_plain_list(value) and len(value) == num_rows]
@@ -94,6 +122,8 @@ def adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
     batch.known_num_rows = num_rows
     if (tokens := _tokens_as_given(batch, columns)) is not None:
         batch.known_placements[IDS,] = tokens
+    if (alias := label_alias({str(path[0]) for path in columns})) is not None and (alias,) in columns:
+        columns = {**columns, (LABELS,): columns[alias,]}
     placed = batch.placements()
     on_left = (MASK,) in placed and placed[(MASK,)][1].left
     for path, (tensor, placement) in placed.items():
@@ -103,6 +133,52 @@ def adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
             batch.known_placements[path] = found
     _place_decoder(batch, columns)
     return batch
+
+
+def require_one_for_one(batch: Batch, columns: dict[Path, Any], row_ids: Sequence[int]) -> None:
+    """Refuse the batch of a collator that has dropped or split rows, or was given whole batches as rows."""
+    found = _rows_in(batch, columns) if isinstance(batch, AdoptedBatch) else None
+    if found not in (None, len(row_ids)):
+        raise NotByRowsError(
+            f"the collator makes a batch of {found} from {count(len(row_ids), 'row')}, among them "
+            f"{dataset_row(row_ids[0])}, so its results cannot be matched to rows. To get them by row, drop, split "
+            "or unbatch the rows before they reach the collator."
+        )
+
+
+def _rows_in(batch: Batch, columns: dict[Path, Any]) -> int | None:
+    """How many rows the tensors hold. `None` if they do not say, as where graphs are joined."""
+    ids, labels, given = batch.get(IDS), batch.get(LABELS), batch.num_rows
+    if is_dense(ids) and ids.ndim > 1:
+        # Choices may be laid out as sequences, and a recurrent model's tokens with time first.
+        is_other_layout = ids.shape[1] == given or (is_dense(labels) and labels.shape[:1] == (given,))
+        return given if is_other_layout or (len(ids) == 1 < given and _is_flattened(batch, columns)) else len(ids)
+    tensors = {path: leaf for path, leaf in walk(batch) if is_dense(leaf) and leaf.ndim}
+    firsts = {len(tensor) for tensor in tensors.values()}
+    if len(firsts) != 1 or (found := firsts.pop()) == given:
+        return None
+    is_time_first = given > 1 and all(tensor.shape[1:2] == (given,) for tensor in tensors.values())
+    return None if is_time_first or _is_joined(batch, tensors, found) else found
+
+
+def _is_joined(batch: Batch, tensors: dict[Path, torch.Tensor], entries: int) -> bool:
+    """Whether some field tells the model which of the entries belong together."""
+    numbers = [tensor for path, tensor in tensors.items() if tensor.ndim == 1 and path != (LABELS,)]
+    return (
+        any(str(path[-1]).endswith("edge_index") for path in tensors)
+        or any([own for own, _ in groupby(owners.tolist())] == list(range(batch.num_rows)) for owners in numbers)
+        or any(is_numbers(lengths) and sum(lengths) == entries for lengths in batch.meta.values())
+        or any(isinstance(value, list) and len(value) == batch.num_rows for value in batch.values())
+    )
+
+
+def _is_flattened(batch: Batch, columns: dict[Path, Any]) -> bool:
+    """Whether the one sequence holds all the rows end to end, and is not the only row that is left."""
+    positions, given = batch.get("position_ids"), as_given(columns[IDS,]) if (IDS,) in columns else None
+    if isinstance(given, Ragged) and len(given.values) == batch[IDS].numel():
+        return True
+    pack = from_positions(positions) if is_dense(positions) else None
+    return pack is not None and len(pack.layout) >= batch.num_rows
 
 
 def _is_plain_list(value: Any) -> bool:

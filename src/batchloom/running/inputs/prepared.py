@@ -21,8 +21,17 @@ from batchloom.core.tree import Path, is_under, name_of, walk
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.sources import IndexedRows
 from batchloom.results.chunk import Cells, as_cells, take_cells
-from batchloom.running.inputs.adoption import AdoptedBatch, adopt, as_given, columns_of, is_fully_placed
+from batchloom.running.inputs.adoption import (
+    AdoptedBatch,
+    adopt,
+    as_given,
+    columns_of,
+    is_fully_placed,
+    may_lose_padding,
+    require_one_for_one,
+)
 from batchloom.running.inputs.collators import CollatorInfo
+from batchloom.running.inputs.outline import arrays, lists_of_one, outline
 from batchloom.running.unbatch.axes import BatchAxes
 
 
@@ -80,6 +89,7 @@ class Preparer:
             # A model that names no field of the batch gets one by position.
             if name.partition(".")[0] in (*self._read, LABELS) or self._read.isdisjoint(batch.keys() - {LABELS}):
                 report_rounding(name)
+        require_one_for_one(batch, columns, fetched.row_ids)
         batch.row_ids = fetched.row_ids
         return batch, columns
 
@@ -188,8 +198,8 @@ class PreparedBatch:
         part = self.take(positions)
         has_padding = bool(part.axes.padded_groups) or part.axes.pack_width is not None
         # Only a mask shows that what another collator added is padding, and not part of the input.
-        if has_padding and (part.may_cut or (MASK in part.batch and is_fully_placed(part.batch))):
-            bare = part.batch.select(slice(None), multiple_of=1)
+        if has_padding and (part.may_cut or may_lose_padding(part.batch)):
+            bare = Batch.select(part.batch, slice(None), multiple_of=1)  # It keeps every row.
             part = replace(part, batch=bare, rounded=part if BatchAxes(bare).widths != part.axes.widths else None)
         part.is_alone = len(part) == 1
         return part
@@ -200,9 +210,12 @@ class PreparedBatch:
             shapes = [placement.layout.shapes for placement in self.axes.placements.values()]
             return [row.tobytes() for row in np.hstack([np.zeros((len(self), 0), np.int64), *shapes])]
         alone = (self.unpadded([position]).batch for position in range(len(self)))
-        # A list has an entry for each row, which needs no padding.
-        fields = ({name: value for name, value in row.items() if not isinstance(value, list)} for row in alone)
-        return [tuple((path, leaf.shape) for path, leaf in walk(row) if torch.is_tensor(leaf)) for row in fields]
+        # A list that has an entry for each row needs no padding.
+        lists = ((row, lists_of_one(row)) for row in alone)
+        return [
+            tuple((axis, size) for axis, size in outline(arrays(row, ())).items() if axis[0][:1] not in of_rows)
+            for row, of_rows in lists
+        ]
 
     def unpacked(self) -> PreparedBatch:
         """A pack's rows, padded. They keep their positions, which a step that was written for packs may read."""

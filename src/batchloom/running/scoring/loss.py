@@ -65,7 +65,9 @@ def loss_terms(
         if shifts and declared is None and real.ndim == 2 and not terms[OWN].ndim:  # A row's first label is no target.
             terms[_SCORED] = real & (torch.arange(real.shape[1], device=real.device) > 0)
     if torch.is_tensor(logits) and logits.is_floating_point():
-        logits = logits.unsqueeze(0) if logits.ndim == 0 else logits
+        # A model that calls `squeeze()` loses a row axis of one.
+        is_squeezed = logits.ndim == 0 or (logits.ndim == 1 and labels.shape == (1,) and len(logits) > 1)
+        logits = logits.unsqueeze(0) if is_squeezed else logits
         labels, real = labels.to(logits.device), real.to(logits.device)
         if own is not None and logits.numel():
             terms[_SOME_LOGITS] = logits[(0,) * (logits.ndim - 1)][:_LOGITS_SEEN].clone()

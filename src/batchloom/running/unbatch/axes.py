@@ -50,6 +50,12 @@ class BatchAxes:
         tensors = (path for path, leaf in walk(self.batch) if torch.is_tensor(leaf) and leaf.ndim)
         return self.batch.packing is None and any(path not in self.placements for path in tensors)
 
+    @property
+    def is_flattened(self) -> bool:
+        """Whether another collator has joined the rows' tokens into one sequence."""
+        ids = self.batch.get(IDS)
+        return self.batch.packing is None and torch.is_tensor(ids) and ids.ndim == 2 and len(ids) == 1 < self.num_rows
+
     def lengths(self, axis: InputAxis) -> Ints:
         return self.placements[axis[0]].layout.shapes[:, axis[1]]
 

@@ -14,12 +14,15 @@ import numpy as np
 import torch
 
 from batchloom.batching.names import IDS
-from batchloom.core.errors import BatchError
-from batchloom.core.tree import Path, name_of
+from batchloom.core.errors import NotByRowsError
+from batchloom.core.tree import Path, name_of, walk
 from batchloom.running.unbatch.axes import AfterPrompt, Axis, BatchAxes, PackedRule, TensorRule
 
+# Leaves whose `==` gives one answer, which a tensor's does not.
+_COMPARABLE = (type(None), str, bytes, int, float, tuple, list, dict)
 
-class UnknownAxisError(BatchError):
+
+class UnknownAxisError(NotByRowsError):
     """An output's axis changes size with the batch, but follows no input."""
 
 
@@ -79,12 +82,15 @@ def find_rule(path: Path, observations: Sequence[Observation], prompt_tokens: in
         return OutputKind.ROW_LIST
     if not all(map(torch.is_tensor, values)):
         # Two equal numbers prove nothing: a batch's maximum is often that of one row.
-        is_constant = all(isinstance(value, (type(None), str, bytes, tuple, list, dict)) for value in values)
-        return (
-            OutputKind.SHARED if is_constant and all(value == values[0] for value in values) else OutputKind.PER_BATCH
+        is_constant = all(isinstance(value, (type(None), str, bytes, tuple, list, dict)) for value in values) and all(
+            isinstance(leaf, _COMPARABLE) for _, leaf in walk(values)
         )
+        is_shared = is_constant and all(value == values[0] for value in values)
+        return OutputKind.SHARED if is_shared else OutputKind.PER_BATCH
     ndim = values[-1].ndim
-    if len(values) == 1:  # The model could not take a second row, so there is nothing to compare with.
+    # There is nothing to compare with if the model could not take a second row, or gets all rows as one sequence.
+    if len(values) == 1 or (observations[0].inputs.num_rows == 1 and observations[-1].inputs.is_flattened):
+        ndim = values[0].ndim
         return TensorRule(0, (None,) * (ndim - 1)) if values[0].shape[:1] == (1,) else OutputKind.PER_BATCH
     if observations[0].inputs.pack_width is not None and (
         packed := PackedRule.find(values, [s.inputs for s in observations])

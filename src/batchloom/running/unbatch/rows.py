@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, NotByRowsError
 from batchloom.core.tree import Children, Path, name_of, split_containers, walk
 from batchloom.results.chunk import Cells, as_cells
 from batchloom.running.unbatch.axes import (
@@ -25,6 +26,20 @@ from batchloom.running.unbatch.infer_axes import Observation, OutputKind, Rule, 
 Outputs = dict[Path, Any]
 
 
+@contextmanager
+def _blaming_no_row() -> Iterator[None]:
+    """The step has run, so an error here says nothing against any row."""
+    try:
+        yield
+    except (BatchError, MemoryError):
+        raise
+    except Exception as error:
+        raise NotByRowsError(
+            f"the step's outputs cannot be cut into rows ({type(error).__name__}: {error}). "
+            "Keep only plain tensors, or lists with one entry a row."
+        ) from error
+
+
 @dataclass
 class Rules:
     """What one probe found. It holds for every batch whose padded axes are among those that it varied."""
@@ -33,6 +48,7 @@ class Rules:
     groups: set[tuple[InputAxis, ...]]
     widths: dict[InputAxis, int]
     sizes: dict[Path, Sequence[int]]
+    is_flattened: bool = False
 
     def per_batch(self) -> list[Path]:
         return [path for path, rule in self.by_path.items() if rule is OutputKind.PER_BATCH]
@@ -60,11 +76,14 @@ class Unbatcher:
         covered = all(declared_for(self.declared, path) or leaf is None for path, leaf in self._walk(outputs, ()))
         return Rules({}, set(), {}, {}) if covered else None
 
+    @_blaming_no_row()
     def known(self, outputs: Outputs, inputs: BatchAxes) -> Rules | None:
         """The rules of an earlier probe that cover this batch."""
         covering = (rules for rules in self._known if rules.groups.issuperset(inputs.padded_groups))
-        return next((rules for rules in covering if self._fit(rules, outputs, inputs)), None)
+        alike = (rules for rules in covering if rules.is_flattened == inputs.is_flattened)
+        return next((rules for rules in alike if self._fit(rules, outputs, inputs)), None)
 
+    @_blaming_no_row()
     def learn(self, runs: Sequence[tuple[Outputs, BatchAxes]]) -> Rules:
         """The rules that explain a batch (the first run) and its probes."""
         outputs, inputs = runs[0]
@@ -83,7 +102,7 @@ class Unbatcher:
             for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
                 if declared_for(self.declared, path) is None:
                     by_path[path] = find_rule(path, observations, self._prompt_tokens)
-        rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {})
+        rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {}, inputs.is_flattened)
         for path, leaf in self._leaves(outputs, by_path).items():
             if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
                 rules.sizes[path] = view.shape[1:]
@@ -134,6 +153,7 @@ class Unbatcher:
                 return False
         return True
 
+    @_blaming_no_row()
     def cut(self, rules: Rules, outputs: Outputs, inputs: BatchAxes) -> dict[Path, Cells]:
         """One column for each output. Per-batch outputs are among them only if the batch is one row."""
         columns: dict[Path, Cells] = {}
