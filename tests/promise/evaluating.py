@@ -22,15 +22,17 @@ from tests.promise.tasks import choose, classify, embed, model_of, pool, tag
 
 TASKS = [classify, classify, tag, embed, choose, *LANGUAGE_TASKS, pool, pool]
 # Notices of what the draw asked for. Any other, such as that batching changes an output, fails the draw.
-_EXPECTED = re.compile("the fields .* were left out|truncated ")
+EXPECTED = "the fields .* were left out|truncated |log_prob is NaN"
 
 
 class Evaluation:
     """All of it follows from the seed, so each rank draws the same one for itself."""
 
+    kinds, notices = TASKS, EXPECTED
+
     def __init__(self, seed):
         self.seed, rng = seed, random.Random(seed)
-        kind = rng.choice(TASKS)
+        kind = rng.choice(self.kinds)
         task = self.task = kind(rng)
         self.call = rng.choice(["evaluate"] * 3 + ["evaluate to disk"] * 2 + ["predict"])
         self.extras = rng.sample(list(draws.EXTRAS), rng.choice([0, 0, 1, 2, 3]))
@@ -72,13 +74,22 @@ class Evaluation:
         shown = ("call", "extras", "max_length", "keep", "metrics", "source", "in_parts", "attempts")
         return repr(self.told | {name: getattr(self, name) for name in shown})
 
+    def model(self):
+        return model_of(*self.task.model)
+
+    def data(self):
+        return self.rows
+
+    def collator(self, attempt):
+        return bl.Collator(**self.task.collator, **attempt["collator"], max_length=self.max_length, overflow="truncate")
+
     def check(self):
         with tempfile.TemporaryDirectory() as folder:
             for index, attempt in enumerate(self.attempts):
-                outcomes = draws.run_on(attempt["ranks"], _run, self.seed, index, f"{folder}/out")
+                outcomes = draws.run_on(attempt["ranks"], _run, type(self), self.seed, index, f"{folder}/out")
                 for outcome in outcomes:
                     assert not outcome.get("error"), outcome["error"]
-                    assert [notice for notice in outcome["notices"] if not _EXPECTED.match(notice)] == []
+                    assert [notice for notice in outcome["notices"] if not re.match(self.notices, notice)] == []
                 assert len({"rows" in outcome for outcome in outcomes}) == 1, "only some ranks stopped"
         expected = self._one_row_at_a_time()
         if self.call == "predict":
@@ -95,7 +106,7 @@ class Evaluation:
             _require_close(outcome["metrics"], self._metrics_of(expected), "metrics")
 
     def _one_row_at_a_time(self):
-        model, known, expected = model_of(*self.task.model), {}, []
+        model, known, expected = self.model(), {}, []
         for row in self.rows:
             key = id(row["input_ids"])
             if key not in known:
@@ -105,6 +116,14 @@ class Evaluation:
                 if self.has_loss:
                     total, weight = found["sum and weight"] = found["loss"]
                     found.update(loss=total / weight if weight else math.nan, loss_weight=weight)
+                    # An empty sum would be the best score there is, so a row that has lost its targets has none.
+                    was_cut, is_causal = (
+                        inputs["input_ids"] != row["input_ids"],
+                        self.told["task"] in ("causal", "slide"),
+                    )
+                    has_lost = len(inputs["input_ids"]) > 1 if is_causal and self.task.collator else was_cut
+                    if not weight and has_lost:
+                        found["log_prob"] = math.nan
             expected.append(known[key])
         return expected
 
@@ -137,9 +156,9 @@ class Hits:
         return [self.right, self.seen]
 
 
-def _run(rank, seed, index, folder):
+def _run(rank, kind, seed, index, folder):
     """One attempt on one rank. A failure is returned, since raising it would cost the pool its processes."""
-    draw, outcome = Evaluation(seed), {}
+    draw, outcome = kind(seed), {}
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always", bl.BatchWarning)
         try:
@@ -152,10 +171,8 @@ def _run(rank, seed, index, folder):
 
 
 def _call(draw, attempt, rank, folder):
-    task, model = draw.task, _wrapped(model_of(*draw.task.model), attempt)
-    limit = {"max_length": draw.max_length, "overflow": "truncate"}
-    collator = bl.Collator(**task.collator, **attempt["collator"], **limit)
-    rows = draw.rows[rank :: attempt["ranks"]] if draw.in_parts else draw.rows
+    task, model, collator = draw.task, _wrapped(draw.model(), attempt), draw.collator(attempt)
+    rows = draw.data()[rank :: attempt["ranks"]] if draw.in_parts else draw.data()
     data = draws.SOURCES[draw.source](rows) if rows or not draw.in_parts else []
     options = {**task.options, **attempt["budget"], "keep": draw.keep, "num_workers": attempt["workers"]}
     options |= {"sharded": True} if draw.in_parts else {}

@@ -13,7 +13,7 @@ from tests.support import VOCAB, a_target, alone
 END_TOKENS = list(range(2, VOCAB, 5))
 
 
-def _labels_of_next_tokens(row):
+def labels_of_next_tokens(row):
     labels, scored = row.get("labels", row["input_ids"]), row.get("completion_mask", [1] * len(row["input_ids"]))
     return [label if counts else IGNORE for label, counts in zip(labels[1:], scored[1:], strict=True)]
 
@@ -33,7 +33,7 @@ def causal(rng):
 
     def reference(model, row, _):
         found = forward(model, row)
-        return found | by_class(found["logits"][:-1], _labels_of_next_tokens(row))
+        return found | by_class(found["logits"][:-1], labels_of_next_tokens(row))
 
     outputs, collator = ["log_prob", "token_log_probs", "logits", *inner], {"objective": bl.CausalLM()}
     return Task(model, _causal_fields(rng), reference, outputs, collator, classes=VOCAB, packs=True)
@@ -48,7 +48,7 @@ def slide(rng):
         starts = [max(math.ceil((token + 1 - context) / stride), 0) * stride for token in range(1, len(ids))]
         seen = {start: alone(model, {"input_ids": ids[start : start + context]}).logits[0] for start in set(starts)}
         logits = [seen[start][before - start] for before, start in enumerate(starts)]
-        return by_class(torch.stack(logits) if logits else torch.zeros(0, VOCAB), _labels_of_next_tokens(row))
+        return by_class(torch.stack(logits) if logits else torch.zeros(0, VOCAB), labels_of_next_tokens(row))
 
     model, window = (rng.choice(["gpt2", "llama"]), "ForCausalLM"), {"context": context, "stride": stride}
     outputs, collator = ["log_prob", "token_log_probs"], {"objective": bl.CausalLM()}

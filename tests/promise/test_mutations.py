@@ -120,7 +120,7 @@ MUTATIONS = {
     ),
     "ladder: earlier rows are not redone": (
         "running/executors/ladder.py",
-        "|= isinstance(error, ChangedError)",
+        "|= isinstance(error, (ChangedError, CoupledLossError))",
         "|= False",
         "running/test_ladder.py::test_a_late_failure_redoes_the_earlier_rows_their_totals_and_their_metrics",
     ),
@@ -135,6 +135,12 @@ MUTATIONS = {
         " or bool(self._uncovered(batch)) or",
         " or",
         "running/test_ladder.py::test_a_leak_that_starts_at_some_width_is_found_in_a_large_model",
+    ),
+    "check: padding that no mask shows is not looked for": (
+        "running/executors/check.py",
+        "bool(self._hidden.gaps(batch)) or ",
+        "",
+        "running/test_hidden_padding.py::test_padding_is_found_wherever_it_first_occurs",
     ),
     "check: only chosen values are compared": (
         "running/executors/check.py",
