@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -168,10 +168,6 @@ class Plan:
             described["window_bytes"] = self.window_bytes
         return described
 
-    def keep_windows_of(self, described: Mapping[str, Any]) -> None:
-        """An earlier plan's batches come again only from its windows, which may have had no limit in bytes."""
-        self.window_bytes = described.get("window_bytes")
-
     @property
     def max_tokens(self) -> int | None:
         return self.budget.max_tokens if isinstance(self.budget, Budget) else None
@@ -232,9 +228,14 @@ class Plan:
             return np.ones((stop - start, 2), np.int64)
         return self.sizer.measure(rows, start, stop, first_id, collate=self._is_limited)
 
-    def group(self, sizes: Array, random: np.random.Generator | None = None) -> list[Ints]:
+    def chosen_budget(self) -> Budget:
+        """Once some rows have been measured."""
         if not isinstance(self.budget, Budget):
             self.budget = self.budget(self.sizer)
+        return self.budget
+
+    def group(self, sizes: Array, random: np.random.Generator | None = None) -> list[Ints]:
+        self.budget = self.chosen_budget()
         if self.budget.max_tokens is not None and not self.sizer.can_measure:
             raise BatchError(
                 "max_tokens needs each row's length, but the rows hold no sequence of numbers. "
