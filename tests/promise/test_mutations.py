@@ -128,7 +128,7 @@ MUTATIONS = {
         "running/loop.py",
         " and not self.ladder.may_fail",
         "",
-        "running/test_ladder.py::test_predict_yields_no_row_of_a_window_before_all_its_checks",
+        "running/test_ladder.py::test_predict_holds_back_first_rows_that_passed_their_check_by_luck",
     ),
     "check: a wider batch is not checked": (
         "running/executors/check.py",
@@ -149,10 +149,10 @@ MUTATIONS = {
         "running/test_ladder.py::test_a_choice_that_happens_to_agree_does_not_hide_its_logits",
     ),
     "collators: another collator's batch is cut": (
-        "running/inputs/prepared.py",
-        "if self.origin is not None and not self.may_cut:",
-        "if False:",
-        "running/test_other_collators.py::test_graphs_that_are_joined_into_one",
+        "running/inputs/adoption.py",
+        "if self.collate_again is None or is_fully_placed(self):",
+        "if True:",
+        "running/test_other_collators.py::test_a_step_that_selects_rows_of_a_joined_batch_gets_the_collators_own",
     ),
     "packing: the cache lets rows see each other": (
         "batching/packing.py",

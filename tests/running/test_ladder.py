@@ -352,6 +352,14 @@ def test_predict_yields_no_row_of_a_window_before_all_its_checks(form):
     assert [(row["row_id"], row["logits"].tolist()) for row in found] == list(enumerate(LATE_ALONE[-60:]))
 
 
+def test_predict_holds_back_first_rows_that_passed_their_check_by_luck():
+    rows = token_rows([3, 3, 3, 2, 4, *range(35, 40)])
+    rows[1]["input_ids"][0] = 1
+    with one_notice("batching changes"):
+        found = [row["logits"].item() for row in bl.predict(None, rows, step=leaking_late, batch_size=5)]
+    assert found == [len(row["input_ids"]) for row in rows]
+
+
 def test_predict_on_an_endless_stream_goes_down_and_on():
     model, stream = tiny("fnet", "ForSequenceClassification"), itertools.cycle(MIXED)
     with one_notice("batching changes"):

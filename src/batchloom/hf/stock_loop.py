@@ -41,7 +41,7 @@ def in_stock_loop(
             if isinstance(error, NotByRowsError):
                 raise
             raise error from error.__cause__
-    notice = "this evaluation was left to the stock loop, where batching can change results"
+    notice = "this evaluation is left to the stock loop, where batching can change results"
     if names := [name for name, is_given in unused.items() if is_given]:
         notice += f", and where {' and '.join(names)} did not apply"
     warn(f"{notice}. It ran in batches of {size}. The reason: {error}")
