@@ -13,7 +13,7 @@ import batchloom as bl
 from batchloom.hf import Trainer
 from tests.hosts.test_trainer_evaluation import PADDING, Stream, classifier
 from tests.hosts.test_trainer_ranks import on_two
-from tests.hosts.trainers import arguments
+from tests.hosts.trainers import arguments, weights
 from tests.other_collators import Head, clip, clip_rows, each_alone, feature_rows, mean_loss, pad_features, stacked
 from tests.support import a_class, assert_close, token_rows
 
@@ -66,12 +66,13 @@ def test_a_collator_that_changes_the_number_of_rows(case):
         bl.evaluate(model(), rows, collator, batch_size=size)
 
 
-def test_a_transform_that_drops_rows():
+@pytest.mark.parametrize("size", [4, 8])
+def test_a_transform_that_drops_rows(size):
     def drop(columns):
         kept = [len(ids) != 20 for ids in columns["input_ids"]]
         return {name: [value for value, keep in zip(own, kept, strict=True) if keep] for name, own in columns.items()}
 
-    beside_stock(classifier(), lambda: datasets.Dataset.from_list(ROWS).with_transform(drop), PADDING)
+    beside_stock(classifier(), lambda: datasets.Dataset.from_list(ROWS).with_transform(drop), PADDING, size)
 
 
 def test_an_empty_row_that_only_a_padded_batch_can_hold():
@@ -97,6 +98,16 @@ def test_batch_metrics_count_each_row_once_after_a_late_change_of_loop():
     )
     with pytest.warns(bl.BatchWarning, match="left to the stock loop"):
         assert Trainer(classifier(), options, skipping, compute_metrics=count).evaluate(rows)["eval_rows"] == 69
+
+
+def test_training_between_such_evaluations_gives_the_stock_weights():
+    def train(kind):
+        options = arguments(per_device_train_batch_size=4, eval_strategy="steps", eval_steps=1, max_steps=3)
+        kind(model := classifier(), options, in_windows, ROWS, ROWS).train()
+        return weights(model)
+
+    with pytest.warns(bl.BatchWarning, match="left to the stock loop"):
+        assert torch.equal(train(Trainer), train(tf.Trainer))
 
 
 def _split_on_one_rank():

@@ -74,7 +74,10 @@ class TrainerData:
     def peek(self, number: int) -> list[Any]:
         """The first rows. From now on a stream starts from its first row, also one that can be read only once."""
         if not is_stream(self.rows):
-            return [self.rows[row] for row in range(min(number, len(self.rows)))]
+            try:
+                return [self.rows[row] for row in range(min(number, len(self.rows)))]
+            except (LookupError, TypeError, NotImplementedError) as error:  # A transform may have dropped the row.
+                raise NotByRowsError(f"the dataset fails on a single index with {error!r}") from error
         self.rows = self.rows if isinstance(self.rows, _Reread) else _Reread(self.rows)
         return list(islice(self.rows, number))
 

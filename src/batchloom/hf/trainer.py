@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_last_checkpoint
 
@@ -205,6 +206,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
     ) -> Any:
         self.results, rows, data = None, getattr(dataloader, _ROWS, None), None
         predicts = not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
+        random_state = torch.get_rng_state()
         try:
             if rows is None or (set_up := needs_equal_steps(self)):
                 raise NotByRowsError("its loader is not the stock one" if rows is None else f"it runs under {set_up}")
@@ -219,6 +221,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         except BatchError as error:
             if not may_run_in_stock_loop(self, error):
                 raise
+            torch.set_rng_state(random_state)  # Training goes on as if only the stock loop had run.
             loop, given = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
             return in_stock_loop(self, lambda loader: loop(loader, *given), dataloader, data, self._run_options, error)
         output.metrics.update(timings)  # type: ignore[union-attr]
