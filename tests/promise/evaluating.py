@@ -117,11 +117,8 @@ class Evaluation:
                     total, weight = found["sum and weight"] = found["loss"]
                     found.update(loss=total / weight if weight else math.nan, loss_weight=weight)
                     # An empty sum would be the best score there is, so a row that has lost its targets has none.
-                    was_cut, is_causal = (
-                        inputs["input_ids"] != row["input_ids"],
-                        self.told["task"] in ("causal", "slide"),
-                    )
-                    has_lost = len(inputs["input_ids"]) > 1 if is_causal and self.task.collator else was_cut
+                    is_causal = isinstance(self.task.collator.get("objective"), bl.CausalLM)
+                    has_lost = len(inputs["input_ids"]) > 1 if is_causal else inputs["input_ids"] != row["input_ids"]
                     if not weight and has_lost:
                         found["log_prob"] = math.nan
             expected.append(known[key])

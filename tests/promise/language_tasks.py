@@ -47,7 +47,7 @@ def share(rng):
         return {"input_ids": rng.choices([5, 6], [6, 1], k=length), **others(rng, length)}
 
     def reference(model, row, _):
-        return by_class(forward(model, row)["logits"][:-1], _labels_of_next_tokens(row))
+        return by_class(forward(model, row)["logits"][:-1], labels_of_next_tokens(row))
 
     outputs, collator = ["log_prob", "token_log_probs"], {"objective": bl.CausalLM()}
     return Task(model, fields, reference, outputs, collator, most_rows=30, packs=True)
