@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from batchloom.results.results import Results
     from batchloom.running.api import evaluate, predict
     from batchloom.running.executors.generate import Generate
+    from batchloom.text.encode import encode
 
 __all__ = [
     "Batch",
@@ -39,6 +40,7 @@ __all__ = [
     "check",
     "chunk",
     "collate",
+    "encode",
     "evaluate",
     "gather",
     "loader",
@@ -63,6 +65,7 @@ _HOMES = {
     "check": "checking.check",
     "chunk": "loading.chunk",
     "collate": "batching.collator",
+    "encode": "text.encode",
     "evaluate": "running.api",
     "gather": "distributed.collectives",
     "loader": "loading.loader",

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from batchloom.batching.names import IDS
 from batchloom.core.errors import BatchError, count, warn
+from batchloom.text.tokens import Tokenised, special_ends
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -22,13 +23,13 @@ _LINES_AT_ONCE = 4096
 def token_table(files: Files, tokenizer: Any, max_length: int, line_by_line: bool) -> pa.Table:
     """Every row has the tokenizer's opening and closing tokens, and no token of the text is left out."""
     paths = [Path(files)] if isinstance(files, (str, os.PathLike)) else list(map(Path, files))
-    opening, closing = _special_ends(tokenizer)
+    opening, closing = special_ends(tokenizer)
     room = max_length - len(opening) - len(closing)
     if room < 1:
         raise BatchError(f"max_length={max_length} leaves no room for text beside the special tokens. Raise it.")
     lines, parts, rest, long_lines = chain.from_iterable(map(_lines, paths)), [], np.zeros(0, np.int32), 0
     while texts := list(islice(lines, _LINES_AT_ONCE)):
-        encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)[IDS]
+        encoded = Tokenised(tokenizer, texts).ids
         if line_by_line:
             long_lines += sum(len(ids) > room for ids in encoded)
         else:
@@ -44,12 +45,6 @@ def token_table(files: Files, tokenizer: Any, max_length: int, line_by_line: boo
     if long_lines:
         warn(f"split {count(long_lines, 'line')} of more than max_length={max_length} tokens into several rows.")
     return pa.table({IDS: pa.chunked_array(parts)})
-
-
-def _special_ends(tokenizer: Any) -> tuple[list[int], list[int]]:
-    bare, whole = (tokenizer("a", add_special_tokens=special)[IDS] for special in (False, True))
-    start = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
-    return whole[:start], whole[start + len(bare) :]
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Text, chats and choices to token ids and masks."""

@@ -1,0 +1,227 @@
+"""`encode`: each kind of data gives another of its kind."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from torch.utils.data import IterableDataset
+
+from batchloom.batching.names import IDS
+from batchloom.batching.reading import ARROW_TABLES, Rows
+from batchloom.core.errors import BatchError, count, dataset_row, warn
+from batchloom.loading.sources import IndexedRows, Stream, is_instance, open_source
+from batchloom.text.encoder import COLUMNS, LABEL, SCORED, Encoder
+
+Fields = dict[str, Any]
+# A tokenizer's encodings take a hundred times the room of their text.
+_BLOCK_ROWS = 256
+
+
+def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: str = " ") -> Any:
+    """Tokenise text, chats, completions, choices and preference pairs, and mark the tokens to score.
+
+        rows = encode([{"prompt": "2 + 2 =", "choices": ["3", "4"], "label": "B"}], tokenizer)
+
+    A row with `text` gains `input_ids`. One with `messages` (and `tools`), or with `prompt` and `completion`, gains a
+    `completion_mask` too. One with `prompt` and `choices`, or `chosen` and `rejected`, gains a list of each with one
+    entry for each choice, and its `label` becomes an index. Other columns stay.
+
+    A list, an Arrow table, a `DataFrame` and a `datasets` data set each give another of their kind. Any other map-style
+    dataset gives one too, and a stream gives a stream that is encoded as it is read.
+
+    Args:
+        data: As for `loader`.
+        tokenizer: A transformers tokenizer. Messages need its chat template.
+        max_length: A longer row loses the start of its prompt, with a warning, and never a scored token. Plain `text`
+            is cut as the tokenizer would cut it.
+        separator: Goes between a prompt and a choice that are both text. Nothing goes before a `completion`.
+    """
+    job = _Job(Encoder(tokenizer, max_length, separator))
+    if is_instance(data, "datasets", "IterableDataset"):
+        return data.with_format(None).map(job.map_batch, batched=True, batch_size=_BLOCK_ROWS, with_indices=True)
+    if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        return _encode_dataset(data, job)
+    if is_instance(data, "pandas", "DataFrame"):
+        return _encode_frame(data, job)
+    source = open_source(data)
+    if isinstance(source, Stream):
+        stream = EncodedStream(source, job)
+        return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
+    blocks = (source.span(start, min(start + _BLOCK_ROWS, len(source))) for start in _starts(source))
+    if isinstance(data, ARROW_TABLES):
+        return _joined(pa.table(data), job.table(blocks))
+    gained = job.rows(blocks)
+    if isinstance(data, (list, tuple)):
+        return [{**row, **fields} for row, fields in zip(data, gained, strict=True)]
+    return EncodedRows(source, gained)
+
+
+def _starts(data: Any) -> range:
+    return range(0, len(data), _BLOCK_ROWS)
+
+
+def _encode_dataset(dataset: Any, job: _Job) -> Any:
+    import datasets
+
+    arrow, layout = dataset.with_format("arrow"), dataset.format
+    table = job.table(arrow[start : start + _BLOCK_ROWS] for start in _starts(dataset))
+    # Without a fingerprint, `datasets` would make one by hashing every value.
+    gained = datasets.Dataset(table, fingerprint=uuid.uuid4().hex)
+    others = dataset.with_format(None).remove_columns(list({*table.column_names} & {*dataset.column_names}))
+    if len(dataset):
+        joined = datasets.concatenate_datasets([others, gained], axis=1, split=dataset.split)
+    else:  # `concatenate_datasets` leaves out a data set that has no rows.
+        joined = datasets.Dataset(_joined(arrow[:], table), split=dataset.split)
+    shown = list(dict.fromkeys([*layout["columns"], *table.column_names]))
+    columns = None if len(shown) == joined.num_columns else shown
+    return joined.with_format(layout["type"], columns, layout["output_all_columns"], **layout["format_kwargs"])
+
+
+def _encode_frame(frame: Any, job: _Job) -> Any:
+    """Not through Arrow, which has no type for a column of both text and messages."""
+    parts = (frame.iloc[start : start + _BLOCK_ROWS].astype(object) for start in _starts(frame))
+    gained = job.rows(part.where(part.notna(), None).to_dict("records") for part in parts)
+    return frame.assign(**_columns(gained))
+
+
+class EncodedRows:
+    """A map-style dataset with the fields that its rows gained. Its own are read when asked for: they may be large."""
+
+    def __init__(self, source: IndexedRows, gained: list[Fields]) -> None:
+        self._source, self._gained = source, gained
+
+    def __len__(self) -> int:
+        return len(self._gained)
+
+    def __getitem__(self, index: int) -> Fields:
+        return self.__getitems__([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Fields]:
+        return [{**row, **self._gained[index]} for row, index in zip(self._source.take(indices), indices, strict=True)]
+
+
+class EncodedStream(IterableDataset[Any]):
+    """Encodes a stream as it is read, and can be read again as its source can."""
+
+    def __init__(self, source: Stream, job: _Job) -> None:
+        self._source, self._job = source, job
+
+    def __iter__(self) -> Iterator[Any]:
+        reader, first = self._source.open(), 0
+        while len(rows := reader.read(_BLOCK_ROWS).data):
+            gained = _with_masks(self._job.block(rows, range(first, first + len(rows))))
+            self._job.say(is_done=False)
+            if isinstance(rows, ARROW_TABLES):
+                yield _joined(rows, _table(gained, first, gained[0]))
+            else:
+                yield from ({**row, **fields} for row, fields in zip(rows, gained, strict=True))
+            first += len(rows)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._source.data, "set_epoch"):
+            self._source.data.set_epoch(epoch)
+
+
+class _Job:
+    """Names the dataset row in an error, and gives each warning once."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._noticed: dict[str, tuple[int, int]] = {}  # How many rows, and the first.
+        self._said: set[str] = set()
+
+    def block(self, rows: Rows, row_ids: Sequence[int], from_arrow: bool = False) -> list[Fields]:
+        if isinstance(rows, ARROW_TABLES):
+            # Only an error needs the other columns, to list them.
+            others = dict.fromkeys((name for name in rows.schema.names if name not in COLUMNS), True)
+            read = rows.select([name for name in rows.schema.names if name in COLUMNS])
+            cells = read.to_pylist() if read.num_columns else [{}] * len(rows)
+            rows, from_arrow = [row | others for row in cells], True
+        try:
+            encoded = self._encoder(rows, from_arrow)
+        except BatchError as error:
+            error.locate(row_ids).position = None
+            raise
+        for row_id, row in zip(row_ids, encoded, strict=True):
+            if row.is_cut:
+                self._notice(f"cut {{}} to max_length={self._encoder.max_length}", row_id)
+            if row.lacks_calls:
+                self._notice("the chat template leaves out the tool calls of {}, so they are not scored", row_id)
+        return [row.fields for row in encoded]
+
+    def _notice(self, message: str, row_id: int) -> None:
+        rows, first = self._noticed.get(message, (0, row_id))
+        self._noticed[message] = rows + 1, first
+
+    def say(self, is_done: bool = True) -> None:
+        for message, (rows, first) in self._noticed.items():
+            if message not in self._said:
+                self._said.add(message)
+                some = count(rows, "row") if is_done else "some rows"
+                warn(f"{message.format(some)}; the first is {dataset_row(first)}.")
+
+    def _blocks(self, blocks: Iterable[Rows]) -> Iterator[tuple[int, list[Fields]]]:
+        first = 0
+        for rows in blocks:
+            yield first, self.block(rows, range(first, first + len(rows)))
+            first += len(rows)
+        self.say()
+
+    def rows(self, blocks: Iterable[Rows]) -> list[Fields]:
+        return _with_masks([fields for _, gained in self._blocks(blocks) for fields in gained])
+
+    def table(self, blocks: Iterable[Rows]) -> pa.Table:
+        """Each block goes to Arrow at once, where a token takes 5 bytes and not 50."""
+        tables, like = [], None
+        for first, gained in self._blocks(blocks):
+            like = like or gained[0]
+            tables.append(_table(_with_masks(gained), first, like))
+        if any(SCORED in table.column_names for table in tables):
+            tables = [
+                t if SCORED in t.column_names else _table(_with_masks(t.to_pylist(), True), 0, {}) for t in tables
+            ]
+        return pa.concat_tables(tables or [_table([], 0, {})], promote_options="default")
+
+    def map_batch(self, batch: dict[str, list[Any]], row_ids: list[int]) -> dict[str, list[Any]]:
+        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        gained = _with_masks(self.block(rows, row_ids, from_arrow=True))
+        self.say(is_done=False)
+        return _columns(gained)
+
+
+def _with_masks(gained: list[Fields], always: bool = False) -> list[Fields]:
+    """Beside rows that have a mask, plain text needs one too. All of it is scored."""
+    if not always and not any(SCORED in fields for fields in gained):
+        return gained
+    return [fields if SCORED in fields else {**fields, SCORED: [1] * len(fields[IDS])} for fields in gained]
+
+
+def _columns(gained: list[Fields]) -> dict[str, list[Any]]:
+    names = [name for name in (IDS, SCORED, LABEL) if name == IDS or any(name in fields for fields in gained)]
+    return {name: [fields.get(name) for fields in gained] for name in names}
+
+
+def _table(gained: list[Fields], first: int, like: Fields) -> pa.Table:
+    """`like` is the data's first row, and `first` is the number of this block's."""
+
+    def has_choices(fields: Fields) -> bool:
+        return bool(fields.get(IDS)) and isinstance(fields[IDS][0], list)
+
+    nested = has_choices(like)
+    for row, fields in enumerate(gained, first):
+        if has_choices(fields) != nested:
+            raise BatchError(
+                "some rows have choices and others have none, which one column cannot hold. Encode them apart.", row=row
+            )
+    lists = {IDS: pa.list_(pa.int32()), SCORED: pa.list_(pa.int8())}
+    types = {name: pa.list_(kind) if nested else kind for name, kind in lists.items()} | {LABEL: pa.int64()}
+    return pa.table({name: pa.array(values, types[name]) for name, values in _columns(gained).items()})
+
+
+def _joined(table: pa.Table, gained: pa.Table) -> pa.Table:
+    # The metadata of `datasets` and pandas would describe columns that are gone.
+    table = table.select([name for name in table.column_names if name not in gained.column_names])
+    return pa.Table.from_arrays([*table.columns, *gained.columns], schema=pa.schema([*table.schema, *gained.schema]))
