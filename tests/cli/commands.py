@@ -1,7 +1,10 @@
 """Running the commands in this process, on tiny saved models."""
 
+import csv
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import transformers as tf
 from typer.testing import CliRunner
 
@@ -47,6 +50,20 @@ def save(folder, family, head, tokenizer=None, **options):
 def write_rows(folder, rows, name="data.jsonl"):
     (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / name
+
+
+def write_table(folder, rows, kind):
+    names, file = list(dict.fromkeys(name for row in rows for name in row)), folder / f"data.{kind}"
+    if kind == "jsonl":
+        return write_rows(folder, rows)
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist([{name: row.get(name) for name in names} for row in rows]), file)
+        return file
+    with file.open("w", newline="") as stream:
+        writer = csv.DictWriter(stream, names)
+        writer.writeheader()
+        writer.writerows({k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows)
+    return file
 
 
 def write_texts(folder, texts=TEXTS):

@@ -98,7 +98,7 @@ def byte_tokenizer(template=None, adds="$A", trims=False, **options):
     backend.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=trims), around])
     options = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", **options}
     tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=backend, **options)
-    tokenizer.chat_template = template and re.sub("[«»]", "", _as_written(template))
+    tokenizer.chat_template = template and _as_written(re.sub("[«»]", "", template))
     return tokenizer
 
 

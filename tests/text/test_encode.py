@@ -112,7 +112,7 @@ def test_readings_of_a_label_that_agree_or_name_nothing_do_no_harm():
         ({"prompt": "a", "choices": ["yes", None]}, "choices", "found nothing"),
         ({"question": "a", "choices": ["yes"]}, "prompt", "found nothing"),
         ({"prompt": "a", "chosen": "yes"}, "rejected", "found nothing"),
-        ({"prompt": "a", "completion": ""}, "completion", "no token to score"),
+        ({"prompt": "a", "completion": ""}, "completion", "to score, but found ''"),
         ({"text": 5}, "text", "expected text"),
         ({"text": "\ud83d"}, "text", "half of a character"),
         ({"prompt": "a", "answer": "b"}, None, r"only \['prompt', 'answer'\]"),

@@ -61,6 +61,7 @@ def batchloom(
         "evaluate MODEL reviews.csv --text review --label stars --report run.html",
         "evaluate dslim/bert-base-NER dev.conll --label-map person=PER",
         "evaluate distilbert/distilgpt2 book.txt --json",
+        r"evaluate MODEL quiz.jsonl --task choice --prompt 'Q: {question}\nA:' --shots 5",
         "evaluate google/flan-t5-small qa.jsonl --prompt 'Answer: {question}'",
     ),
 )
@@ -119,8 +120,9 @@ def _run(
         table = open_table(data, dialect)
 
         from batchloom.cli.job import run_job
+        from batchloom.cli.tasks.base import Setup
 
-        run_job(checkpoint, table, options, scores, out, report, as_json)
+        run_job(Setup(checkpoint, table, options, scores, dialect), out, report, as_json)
 
 
 @app.command(cls=Command, epilog=examples("export runs/a predictions.csv", "export vectors vectors.parquet"))
@@ -155,7 +157,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object, with every finding.")] = False,
 ) -> None:
     """Find every row that would fail, before a long run. No model is run."""
-    for flag in ("task", "label_map", "prompt") if options.model is None else ():
+    for flag in ("task", "label_map", "prompt", "shots", "shots_from") if options.model is None else ():
         if getattr(options, flag) is not None:
             raise typer.BadParameter("it needs --model.", param_hint=flag_of(flag))
     with plain_errors():
@@ -175,7 +177,7 @@ def check(
 
         from batchloom.cli.check import run_check
 
-        is_ok = run_check(table, options, report, as_json)
+        is_ok = run_check(table, dialect, options, report, as_json)
     if not is_ok:
         raise typer.Exit(BAD_DATA)
 

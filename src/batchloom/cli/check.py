@@ -13,8 +13,9 @@ from tqdm import tqdm
 from batchloom.batching.names import IDS
 from batchloom.checking.check import Checker
 from batchloom.checking.report import Report
-from batchloom.cli.check_rows import TextRows, TokenRows
+from batchloom.cli.check_rows import TextRows, TokenRows, has_examples
 from batchloom.cli.columns import TEXTS, WORDS, refuse_word_rows
+from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.options import CheckOptions
 from batchloom.cli.pages import write_check_page
@@ -43,13 +44,18 @@ class RowLines:
         return block.where(row - block.start)
 
 
-def run_check(table: Table, options: CheckOptions, page: Path | None, as_json: bool) -> bool:
+def run_check(table: Table, dialect: Dialect, options: CheckOptions, page: Path | None, as_json: bool) -> bool:
     """Returns whether the data is free of faults."""
     is_meant_as_text = options.text or options.tokenizer or options.model or any(map(table.has, (*TEXTS, *WORDS)))
-    is_text = options.text or (IDS not in table.columns and is_meant_as_text and not (options.optional or options.meta))
+    is_meant_as_text = is_meant_as_text or has_examples(table, options)
+    is_text = (
+        options.text
+        or options.choices
+        or (IDS not in table.columns and is_meant_as_text and not (options.optional or options.meta))
+    )
     if options.model is None and IDS not in table.columns:
         refuse_word_rows(table, options.text, options.label, for_tagger=False)
-    source = TextRows(table, options) if is_text else TokenRows(table, options)
+    source = TextRows(table, dialect, options) if is_text else TokenRows(table, options)
     checker = Checker(
         source.collator, source.limits, options.batch_size, options.max_tokens, _WINDOW_ROWS, source.model
     )

@@ -20,6 +20,7 @@ from batchloom.cli.columns import (
     TEXTS,
     USUAL_LABELS,
     WORDS,
+    as_chat,
     as_list,
     choose_label,
     choose_texts,
@@ -27,17 +28,24 @@ from batchloom.cli.columns import (
     text_problem,
     texts_of,
 )
+from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import RowError
 from batchloom.cli.models import Checkpoint, Weightless
-from batchloom.cli.options import CheckOptions, Options
-from batchloom.cli.tasks.base import INPUT_NAMES, Notice, Notices, Row, Setup, token_rows
-from batchloom.cli.tasks.choice import choose_task, make_task
+from batchloom.cli.options import CHOICE_FLAGS, CheckOptions, Options
+from batchloom.cli.tasks.base import INPUT_NAMES, Notice, Notices, Row, Setup, encode_rows, token_rows
 from batchloom.cli.tasks.labels import no_label
+from batchloom.cli.tasks.questions import Questions, is_quiz, usual_choices
+from batchloom.cli.tasks.selection import choose_task, make_task
+from batchloom.cli.tasks.transcripts import Transcripts, has_transcripts
 from batchloom.cli.terminal import note
+from batchloom.cli.wording import naming_rows
 from batchloom.core.bisection import separate_failures
 from batchloom.core.errors import BatchError, count
 from batchloom.core.layout import Ints
+from batchloom.text.encoder import Encoder, each
+from batchloom.text.examples import read_example
+from batchloom.text.messages import ASSISTANT
 
 # A tokenizer's encodings take a hundred times the room of their text. And where each row has keys of its own, the work
 # grows with the square of this.
@@ -52,7 +60,7 @@ class TokenRows:
         self.model = model = options.model and Weightless(options.model, trust, None).own_model()
         tokenizer = options.tokenizer and Checkpoint(options.tokenizer, trust).tokenizer
         is_causal = type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
-        is_causal |= model is None and "completion_mask" in table.columns
+        is_causal |= model is None and bool({"completion_mask", "assistant_masks"} & {*table.columns})
         fields = dict.fromkeys(options.optional or (), Field(optional=True))
         # A tokenizer's word ids have None for its special tokens, and are never a model's input.
         fields |= dict.fromkeys([*(options.meta or ()), "word_ids"], Field(meta=True))
@@ -95,7 +103,7 @@ class TokenRows:
 class _TaskWithoutModel:
     """The part of a `Task` that checking uses: texts or lists of words, each with a label or a tag for each word."""
 
-    objective, limit, notes = None, None, ()
+    objective, limit, notes, slides = None, None, (), False
 
     def __init__(self, table: Table, options: CheckOptions, tokenizer: Any) -> None:
         self.tokenizer, self.notices = tokenizer, Notices()
@@ -106,8 +114,7 @@ class _TaskWithoutModel:
 
     def describe(self) -> str:
         labels = f", labels from {self.label!r}" if self.label else ""
-        lacking = "" if self.tokenizer else "; add --tokenizer or --model to check their lengths"
-        return f"text from {' and '.join(map(repr, self.texts))}{labels}{lacking}"
+        return f"text from {' and '.join(map(repr, self.texts))}{labels}"
 
     def encode(self, block: Block) -> list[Row]:
         columns = [self._joined(block)] if self._is_split else [texts_of(block, name) for name in self.texts]
@@ -138,6 +145,59 @@ class _TaskWithoutModel:
         pass
 
 
+def _has_choices(table: Table, options: CheckOptions) -> bool:
+    return bool(options.choices or (usual_choices(table) and is_quiz(table) and not options.text))
+
+
+def has_examples(table: Table, options: CheckOptions) -> bool:
+    """Whether the file has choices, completions or chats. Chats that the assistant has no part in are prompts."""
+    if _has_choices(table, options):
+        return True
+    if not has_transcripts(table, options.text):
+        return False
+    chats = [as_chat(cell) for name in options.text or table.columns for cell in table.sample(name)]
+    roles = {
+        item.get("role") == ASSISTANT
+        for chat in chats
+        if isinstance(chat, list)
+        for item in chat
+        if isinstance(item, dict)
+    }
+    return bool(options.tokenizer) or table.has("completion") or roles != {False}
+
+
+class _ExamplesWithoutModel:
+    """The same for choices, completions and chats. Without a tokenizer, only their form is checked."""
+
+    objective, limit, notes, slides = None, None, (), False
+
+    def __init__(self, table: Table, given: CheckOptions, tokenizer: Any) -> None:
+        self.tokenizer, self.notices = tokenizer, Notices()
+        self._reader: Questions | Transcripts
+        if _has_choices(table, given):
+            options = Options(text=given.text, label=given.label, choices=given.choices)
+            self._reader = questions = Questions(table, options, needs_labels=False)
+            questions.has_labels = questions.label is not None
+            self.texts, self.label = questions.texts, questions.label
+        else:
+            self._reader = Transcripts(table, given.text or [], None)
+            self.texts, self.label = self._reader.columns, None
+        self.describe = self._reader.describe
+
+    def encode(self, block: Block) -> list[Row]:
+        rows, columns = self._reader.rows(block), self._reader.fields
+        if self.tokenizer is not None:
+            made = encode_rows(Encoder(self.tokenizer), block, rows, columns, self.notices)
+            return [{IDS: row[IDS]} for row in made]
+        with naming_rows(block, columns):
+            each(lambda row: read_example(row, block.arrow is not None), rows)
+        return [{}] * len(block)
+
+    def warn(self) -> None:
+        if isinstance(self._reader, Questions):
+            self._reader.warn()
+
+
 def _items(cell: Any) -> list[Any]:
     items = as_list(cell)
     return items if items is not None else cell.split() if isinstance(cell, str) else [cell]
@@ -159,14 +219,15 @@ class TextRows:
 
     model = None  # The task's own step gives the model what it takes.
 
-    def __init__(self, table: Table, options: CheckOptions) -> None:
+    def __init__(self, table: Table, dialect: Dialect, options: CheckOptions) -> None:
         self._task: Any
         if options.model is None:
             tokenizer = options.tokenizer and Checkpoint(options.tokenizer, options.trust_remote_code).tokenizer
-            self._task, model = _TaskWithoutModel(table, options, tokenizer), None
-            note(self._task.describe())
+            kind = _ExamplesWithoutModel if has_examples(table, options) else _TaskWithoutModel
+            self._task, model = kind(table, options, tokenizer), None
+            note(self._task.describe() + ("" if tokenizer else "; add --tokenizer or --model to check their lengths"))
         else:
-            self._task = _models_task(table, options, options.model)
+            self._task = _models_task(table, dialect, options, options.model)
             model = self._task.load()
         task = self._task
         context, task.limit = options.context or task.limit, None  # Long rows are to be found, not cut.
@@ -181,7 +242,7 @@ class TextRows:
             max_length=options.max_length,
             overflow="truncate",
         )
-        slides = task.objective is not None and options.context is None
+        slides = task.slides and options.context is None
         self.limits = replace(Limits.of(model, self.collator, context), sliding_window=slides)
         self._all_encoded = True
 
@@ -217,15 +278,16 @@ class TextRows:
             self._task.warn()
 
 
-def _models_task(table: Table, given: CheckOptions, model: str) -> Any:
+def _models_task(table: Table, dialect: Dialect, given: CheckOptions, model: str) -> Any:
     checkpoint = Weightless(model, given.trust_remote_code, given.tokenizer)
-    options = Options(given.task, given.text, given.label, given.label_map, prompt=given.prompt)
-    name = choose_task(checkpoint, options)
+    flags = ("task", "text", "label", "label_map", "prompt", *CHOICE_FLAGS)
+    setup = Setup(checkpoint, table, Options(**{flag: getattr(given, flag) for flag in flags}), True, dialect)
+    name = choose_task(setup)
     task = None
     if given.label is None and name != "embed":
         with suppress(BatchError):  # A file without labels is checked as `predict` would read it.
-            task = make_task(name, Setup(checkpoint, table, options, True))
-    task = task or make_task(name, Setup(checkpoint, table, options, given.label is not None))
+            task = make_task(name, setup)
+    task = task or make_task(name, replace(setup, scores=given.label is not None))
     task.announce(name)
     return task
 

@@ -112,6 +112,19 @@ def as_list(cell: Any) -> list[Any] | None:
     return cell if isinstance(cell, list) else None
 
 
+def as_chat(cell: Any) -> Any:
+    """A cell's messages if it has any, also where a CSV file holds them as text. Otherwise the cell."""
+    items = as_list(cell) if isinstance(cell, str) else None
+    return items if items and all(isinstance(item, dict) and "role" in item for item in items) else cell
+
+
+def holds_chats(table: Table, column: str) -> bool:
+    cells = table.sample(column)
+    return any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells) or (
+        plain(column) == "messages" and any(as_chat(cell) is not cell for cell in cells)
+    )
+
+
 def refuse_word_rows(table: Table, texts: Sequence[str] | None, label: str | None, for_tagger: bool) -> None:
     """A table with a row for each word would be tagged without context, and its entities cut into single words."""
     words = texts[0] if texts else _first(table, (*WORDS, "word", "token", *TEXTS), table.columns)

@@ -16,15 +16,13 @@ import typer
 from batchloom.batching.collator import Collator
 from batchloom.batching.column import collecting_rounded_fields
 from batchloom.batching.field import Field
-from batchloom.cli.data.table import Table
 from batchloom.cli.exits import ModelError, OutputError
-from batchloom.cli.models import Checkpoint
-from batchloom.cli.options import Options
 from batchloom.cli.pages import write_evaluation_page
 from batchloom.cli.rows import Spool, carried_columns, fill, listing_columns
+from batchloom.cli.settings import attach_settings
 from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Row, Setup, Task
-from batchloom.cli.tasks.choice import choose_task, make_task
-from batchloom.cli.terminal import is_first_rank, note, print_report, warning
+from batchloom.cli.tasks.selection import choose_task, make_task
+from batchloom.cli.terminal import is_first_rank, note, print_report
 from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import BatchError
 from batchloom.results.results import Results
@@ -33,19 +31,11 @@ from batchloom.running.api import evaluate
 _MEMORY_LIMIT = 32 * 2**20
 
 
-def run_job(
-    checkpoint: Checkpoint,
-    table: Table,
-    options: Options,
-    scores: bool,
-    out: Path | None,
-    report: Path | None,
-    as_json: bool,
-) -> None:
-    """With `scores` it evaluates, and without it predicts."""
+def run_job(setup: Setup, out: Path | None, report: Path | None, as_json: bool) -> None:
+    checkpoint, table, options = setup.checkpoint, setup.table, setup.options
     device = choose_device(options.device)
-    name = choose_task(checkpoint, options)
-    task = make_task(name, Setup(checkpoint, table, options, scores))
+    name = choose_task(setup)
+    task = make_task(name, setup)
     task.announce(name)
     carried, asked = carried_columns(task)
     try:
@@ -58,6 +48,7 @@ def run_job(
     with closing(Spool()) as spool:
         fill(spool, task, carried)
         with process_group(device), listing_columns(table, asked), in_command_terms(spool.where):
+            attach_settings(model, {"task": name, **task.settings()}, out, options.overwrite)
             results = _run(task, model, spool, [*carried, *task.notes], keep, out)
         task.conclude(results)
         summary = {**_summary(task, results), "task": name, "model": checkpoint.name}
@@ -84,14 +75,13 @@ def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str]
 
     collator = Collator(task.tokenizer, fields=dict.fromkeys(notes, Field(meta=True)), objective=task.objective)
     chosen: dict[str, Any] = {"max_tokens": options.max_tokens, "batch_size": options.batch_size}
-    chosen |= task.run_options(model, keep)
+    chosen |= {"lengths": spool.lengths} | task.run_options(model, keep)
     return evaluate(
         model,
         spool,
         collator,
         keep=keep,
         metrics={name: functools.partial(metric, name) for name in (task.metrics if task.scores else ())},
-        lengths=spool.lengths,
         out=out,
         overwrite=options.overwrite,
         memory_limit=_MEMORY_LIMIT,
@@ -108,10 +98,7 @@ def _only(results: Results, names: tuple[str, ...]) -> Iterator[Row]:
 
 def _summary(task: Task, results: Results) -> dict[str, Any]:
     stats, metrics = results.stats, {name: results.metrics[name] for name in task.metrics if name in results.metrics}
-    if task.objective is not None:
-        task.facts |= {"tokens": round(stats["loss_weight"]), "windowed_rows": stats["windowed_rows"]}
-        if not stats["loss_weight"]:
-            warning("no token was scored, so there is no loss. The texts are too short, or too few are masked.")
+    task.facts |= task.figures(stats)
     resumed = stats.get("resumed_rows", 0)
     if resumed:
         note(f"{resumed:,} of {len(results):,} rows were in the folder already, and were not run again")

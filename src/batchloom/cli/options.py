@@ -22,7 +22,10 @@ class TaskSpec(NamedTuple):
 
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
-GENERATION_FLAGS = ("prompt", "chat", "system", "max_new_tokens", "num_beams", "temperature", "answer")
+_GENERATING = (*_CAUSAL, "ForConditionalGeneration")
+_PROMPT_FLAGS = ("prompt", "chat", "system")
+GENERATION_FLAGS = (*_PROMPT_FLAGS, "max_new_tokens", "num_beams", "temperature", "answer")
+CHOICE_FLAGS = ("choices", "shots", "shots_from")
 
 TASKS = {
     "classify": TaskSpec("a sequence classifier", ("ForSequenceClassification",), ("label_map",)),
@@ -33,7 +36,12 @@ TASKS = {
         ("context", "stride", "mask_rate"),
     ),
     "causal": TaskSpec("a causal language model", _CAUSAL, ("context", "stride")),
-    "generate": TaskSpec("a model that generates", (*_CAUSAL, "ForConditionalGeneration"), GENERATION_FLAGS),
+    "generate": TaskSpec("a model that generates", _GENERATING, GENERATION_FLAGS),
+    "choice": TaskSpec(
+        "a model that scores choices",
+        (*_GENERATING, "ForMultipleChoice"),
+        (*_PROMPT_FLAGS, *CHOICE_FLAGS, "label_map"),
+    ),
     "embed": TaskSpec("an encoder", (), ("pooling", "normalize")),
 }
 
@@ -65,6 +73,7 @@ def _panel(title: str | None) -> Any:
 
 
 _main, _running, _language = _panel(None), _panel("Running"), _panel("Tasks causal and masked")
+_prompting, _choosing = _panel("Tasks generate and choice"), _panel("Task choice")
 _generating, _embedding = _panel("Task generate"), _panel("Task embed")
 _text, _tokens, _padding = _panel("Files of text"), _panel("Files with input_ids"), _panel("Padding")
 
@@ -93,13 +102,18 @@ class Options:
     stride: Annotated[int | None, _language("How far the window moves. By default half of it.", "N", min=1)] = None
     mask_rate: Annotated[float | None, _language("The share to mask. By default 0.15.", "X", min=0, max=1)] = None
 
-    prompt: Annotated[str | None, _generating("A template that names columns: 'Q: {question} A:'.", "TEXT")] = None
-    chat: Annotated[bool | None, _generating("Use the chat template. By default if there is one.")] = None
-    system: Annotated[str | None, _generating("A system message for the chat template.", "TEXT")] = None
+    prompt: Annotated[str | None, _prompting("A template that names columns: 'Q: {question} A:'.", "TEXT")] = None
+    chat: Annotated[bool | None, _prompting("Use the chat template, as generate does by default.")] = None
+    system: Annotated[str | None, _prompting("A system message for the chat template.", "TEXT")] = None
+
     max_new_tokens: Annotated[int | None, _generating("The longest answer. By default 128.", "N", min=1)] = None
     num_beams: Annotated[int | None, _generating("Search with N beams.", "N", min=1)] = None
     temperature: Annotated[float | None, _generating("Sample at this temperature.", "X", min=0)] = None
     answer: Annotated[str | None, _generating("Exact match compares this pattern's last match.", "REGEX")] = None
+
+    choices: Annotated[list[str] | None, _choosing("The column of choices, or each choice's.", "COLUMN")] = None
+    shots: Annotated[int | None, _choosing("Put N solved examples before each prompt.", "N", min=0)] = None
+    shots_from: Annotated[str | None, _choosing("Their file. By default DATA's first rows.", "FILE")] = None
 
     pooling: Annotated[Pooling | None, _embedding("mean, cls, max, last, or none for each token's.", "HOW")] = None
     normalize: Annotated[bool | None, _embedding("Scale each vector to length 1.")] = None
@@ -120,6 +134,9 @@ class CheckOptions:
     task: Annotated[TaskName | None, _text("As for evaluate. It needs --model.", "NAME")] = None
     label_map: Annotated[list[str] | None, _text("As for evaluate. It needs --model.", "OLD=NEW")] = None
     prompt: Annotated[str | None, _text("As for evaluate. It needs --model.", "TEXT")] = None
+    choices: Annotated[list[str] | None, _text("The column of choices, or each choice's.", "COLUMN")] = None
+    shots: Annotated[int | None, _text("As for evaluate. It needs --model.", "N", min=0)] = None
+    shots_from: Annotated[str | None, _text("As for evaluate. It needs --model.", "FILE")] = None
 
     optional: Annotated[list[str] | None, _tokens("A numeric field that rows may lack.", "FIELD")] = None
     meta: Annotated[list[str] | None, _tokens("A field that is not for the model.", "FIELD")] = None

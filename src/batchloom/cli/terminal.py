@@ -61,6 +61,8 @@ def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     lines |= {name: f"{value:.4f}" for name, value in report["metrics"].items()}
     lines |= {"rows a second": f"{report['rows_per_second']:,.{int(report['rows_per_second'] < 10)}f}"}
     lines |= {"padding": f"{report['padding']:.1%}"}
+    if "computed_tokens" in report:
+        lines |= {"tokens computed": f"{report['computed_tokens']:,} of {report['total_tokens']:,}"}
     width = max(map(len, lines)) + max(map(len, lines.values())) + 2
     styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for name, value in lines.items():

@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from batchloom.cli.exits import OutputError
+from batchloom.cli.exits import OutputError, RowError
 from batchloom.cli.options import CheckOptions, Options, flag_of
 from batchloom.core.errors import BatchError, Wording, dataset_row
+
+if TYPE_CHECKING:  # `--help` imports this module.
+    from batchloom.cli.data.table import Block
 
 
 def _flags_of(options: type) -> dict[str, str]:
@@ -40,6 +44,8 @@ def run_wording(where: Callable[[int], str] | None = None) -> CommandWording:
     flags = _flags_of(Options) | {"out": "--out"}
     phrases = {
         "Results.open(folder, partial=True)": "export --partial",
+        "Fix the label.": "Fix the row, or rename labels as in --label-map 1=A,2=B.",
+        "Give its index as an int.": "Give the labels in one way, or rename them as in --label-map 0=A,1=B.",
         "the same call": "the same command",
         "cut the rows first with chunk()": "cut the rows with --max-length",
     }
@@ -68,3 +74,17 @@ def in_command_terms(where: Callable[[int], str] | None = None) -> Iterator[None
             if kind is OutputError:
                 raise kind(str(error)) from None
             raise
+
+
+@contextmanager
+def naming_rows(block: Block, columns: Mapping[str, str | None], position: int | None = None) -> Iterator[None]:
+    """Around the encoding of a block's rows, or of the one at `position`. `columns` has each field's column."""
+    with run_wording().active():
+        try:
+            yield
+        except BatchError as error:
+            if (place := error.position if position is None else position) is None:
+                raise
+            column = columns.get(error.field or "")
+            problem = error.problem if column is None else f"in {column!r}, {error.problem}"
+            raise RowError(block.where(place), problem, column) from None

@@ -13,7 +13,8 @@ from batchloom.batching.names import IDS
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
 from batchloom.loading.sources import IndexedRows, Stream, is_instance, open_source
-from batchloom.text.encoder import COLUMNS, LABEL, SCORED, Encoder
+from batchloom.text.encoder import SCORED, Encoder
+from batchloom.text.examples import COLUMNS, LABEL
 
 Fields = dict[str, Any]
 # A tokenizer's encodings take a hundred times the room of their text.

@@ -10,7 +10,7 @@ from typing import Any
 _USUAL = re.compile(
     r"(text|sentence|question|answer|label|tag|token|word|review|comment|prompt|input|output|target|score)[s12ab]?"
     r"|id|idx|index|class|sentiment|category|content|tweet|document|premise|hypothesis|completion|response|summary"
-    r"|source|reference|rating|title|inputids|nertags?|ner"
+    r"|source|reference|rating|title|inputids|nertags?|ner|messages|choices|chosen|rejected"
 )
 
 

@@ -13,17 +13,21 @@ from xml.etree.ElementTree import Element
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import DECODER, IDS, LABELS, PER_TOKEN
 from batchloom.cli.columns import choose_label, texts_of, unused_texts
+from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import RowError
 from batchloom.cli.models import Checkpoint, token_limit
 from batchloom.cli.options import Options
 from batchloom.cli.tasks.labels import Renamings
 from batchloom.cli.terminal import note, warning
+from batchloom.cli.wording import naming_rows
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import ModelInfo, context_length
 from batchloom.results.results import Results
 from batchloom.running.executors.model_call import ModelCall
 from batchloom.running.options import Options as RunOptions
+from batchloom.text.encoder import Encoder
+from batchloom.text.tokens import tokenise
 
 Row = dict[str, Any]
 TRUNCATED, SKIPPED = "truncated", "skipped"
@@ -39,6 +43,7 @@ class Setup:
     table: Table
     options: Options
     scores: bool
+    dialect: Dialect
 
 
 class Verdict(NamedTuple):
@@ -59,6 +64,10 @@ class Notice(NamedTuple):
     @classmethod
     def empty(cls, kind: str, column: str) -> Notice:
         return cls(kind, f"{column!r} is empty in", column=column)
+
+    @classmethod
+    def truncated(cls, limit: int | None, at_start: bool = False) -> Notice:
+        return cls(TRUNCATED, "truncated", f"{'at the start ' * at_start}to {limit:,} tokens")
 
     def about(self, rows: str) -> str:
         return f"{self.before} {rows} {self.after}".rstrip()
@@ -99,6 +108,7 @@ class Task(ABC):
         metrics: The names of what `score` returns. The loss comes from `evaluate` itself.
         facts: More keys for `--json`.
         limit: The most tokens in a row.
+        slides: Whether a longer row is scored by a sliding window.
         takes_pairs: Whether `--text` may be given twice.
     """
 
@@ -110,7 +120,7 @@ class Task(ABC):
     notes: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
-    takes_pairs = False
+    takes_pairs = slides = False
     objective: Any = None
     unused_weights: tuple[str, ...] = ()
     worst = "The rows with the highest loss."
@@ -142,9 +152,13 @@ class Task(ABC):
         options = self.options
         if options.text or options.prompt is not None:
             return
-        if unused := unused_texts(self.table, [*self.texts, self.label, *(options.keep or ())]):
+        if unused := unused_texts(self.table, [*self.texts, self.label, *self.other_columns(), *(options.keep or ())]):
             names = ", ".join(map(repr, unused[:5]))
             warning(f"the model is not given the text in {names}. {self.how_to_use(unused[0])}")
+
+    def other_columns(self) -> list[str]:
+        """Those that the model is given beside `texts`."""
+        return []
 
     def how_to_use(self, unused: str) -> str:
         if self.takes_pairs and len(self.texts) == 1:
@@ -180,6 +194,14 @@ class Task(ABC):
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         """For `evaluate`, such as its `step`."""
 
+    def settings(self) -> dict[str, Any]:
+        """What decides the stored values, beside the rows, the weights and `run_options`. A resumed run compares it."""
+        return {}
+
+    def figures(self, stats: Row) -> dict[str, Any]:
+        """More keys for `--json`, from the run's `stats`."""
+        return {}
+
     def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
         """The metrics, from one pass over each encoded row beside its results."""
         return {}
@@ -205,8 +227,15 @@ class Task(ABC):
                 self.notices.add(Notice.empty(f"empty {name}", name), block, position)
         return texts
 
-    def tokenise(self, block: Block, *texts: Sequence[Any], **options: Any) -> list[Any]:
-        """Each row's encoding. The tokenizer cuts long ones, since it knows which special tokens must stay."""
+    def encode_rows(self, block: Block, rows: Sequence[Row], columns: Mapping[str, str | None]) -> list[Row]:
+        return encode_rows(Encoder(self.tokenizer, self.limit), block, rows, columns, self.notices)
+
+    def tokenise(
+        self, block: Block, *texts: Sequence[Any], owners: Sequence[int] | None = None, **options: Any
+    ) -> list[Any]:
+        """Pairs and words too, with all the tokenizer's fields. It cuts long ones, since it knows which special tokens
+        must stay. `owners` has each text's row, where rows have several.
+        """
         special = self.tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
         if self.limit is not None and self.limit <= special * options.get("add_special_tokens", True):
             raise BatchError(f"--max-length {self.limit} leaves no room for text beside the special tokens. Raise it.")
@@ -215,12 +244,12 @@ class Task(ABC):
             columns = ([column[position] for position in positions] for column in texts)
             return token_rows(self.tokenizer, *columns, truncation=bool(limit), max_length=limit, **options)
 
-        rows = encode(range(len(block)), self.limit and self.limit + 1)
+        rows = encode(range(len(texts[0])), self.limit and self.limit + 1)
         if too_long := [position for position, row in enumerate(rows) if self.limit and len(row[IDS]) > self.limit]:
-            end = "at the start " if self.tokenizer.truncation_side == "left" else ""
+            notice = Notice.truncated(self.limit, self.tokenizer.truncation_side == "left")
             for position, row in zip(too_long, encode(too_long, self.limit), strict=True):
                 rows[position] = row
-                self.notices.add(Notice(TRUNCATED, "truncated", f"{end}to {self.limit:,} tokens"), block, position)
+                self.notices.add(notice, block, position if owners is None else owners[position])
         return rows
 
     def encode_texts(self, block: Block, *texts: Sequence[str], **options: Any) -> list[Row]:
@@ -232,9 +261,23 @@ class Task(ABC):
         return rows
 
 
+def encode_rows(
+    encoder: Encoder, block: Block, rows: Sequence[Row], columns: Mapping[str, str | None], notices: Notices
+) -> list[Row]:
+    """The fields that `encode` gives these rows, one for each of the block's. `columns` is as for `naming_rows`."""
+    with naming_rows(block, columns):
+        encoded = encoder(rows, from_arrow=block.arrow is not None)
+    for position, row in enumerate(encoded):
+        if row.is_cut:
+            notices.add(Notice.truncated(encoder.max_length, encoder.cuts_start(row)), block, position)
+        if row.lacks_calls:
+            notices.add(Notice("calls", "the chat template leaves out the tool calls of"), block, position)
+    return [row.fields for row in encoded]
+
+
 def token_rows(tokenizer: Any, *texts: Sequence[Any], **options: Any) -> list[Row]:
     """One row for each text or pair, without an attention mask, which the collator makes."""
-    made = tokenizer(*texts, return_attention_mask=False, verbose=False, **options)
+    made = tokenise(tokenizer, *texts, **options)
     rows = [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
     for number, row in enumerate(rows if options.get("is_split_into_words") else ()):
         row["word_ids"] = made.word_ids(number)
@@ -249,10 +292,7 @@ def reading_step(
     axes: Mapping[str, Any],
     **settings: Any,
 ) -> dict[str, Any]:
-    """Options for a step that adds `read(outputs, batch, **settings)` to the model's own outputs.
-
-    The settings are arguments of a `partial`, so that a resumed run compares them.
-    """
+    """Options for a step that adds `read(outputs, batch, **settings)` to the model's own outputs."""
     call = ModelCall(ModelInfo.of(model), RunOptions(keep=tuple(keep), wants_loss=wants_loss))
     step = functools.partial(_step, call, read, **settings)
     return {"step": step, "axes": dict(axes), "loss": None if wants_loss else False}

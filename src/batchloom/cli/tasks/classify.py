@@ -65,6 +65,9 @@ class SequenceTask(Task):
         axes = {"prediction": ("row",), "score": ("row",), "probabilities": ("row", None)}
         return reading_step(model, keep, self.scores, self.read, axes, names=self.names)
 
+    def settings(self) -> Row:
+        return {"classes": self.names}
+
     def judge(self, row: Row, result: Row) -> Verdict:
         loss, shown = float(result["loss"]), {"label": row["label"], "predicted": result["prediction"]}
         shown = {name: ", ".join(value) if isinstance(value, list) else value for name, value in shown.items()}

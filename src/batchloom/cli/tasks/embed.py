@@ -203,6 +203,10 @@ class Embed(Task):
         axes = {"embedding": vector, "second_embedding": vector, "similarity": ("row",)}
         return {"step": step, "axes": axes, "loss": False}
 
+    def settings(self) -> Row:
+        layers = [layer if layer == "normalize" else layer[2] for layer in self._recipe.layers]
+        return {"pooling": self._recipe.modes, "layers": layers}
+
     def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
         pairs = as_tensors((float(result["similarity"]), row["label"]) for row, result in answered)
         self._centres, self._spreads = pairs.mean(1).tolist(), pairs.std(1, correction=0).clamp(min=1e-12).tolist()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import unicodedata
 from collections import defaultdict
@@ -14,23 +13,22 @@ import torch
 import typer
 
 from batchloom.batching.batch import Batch
-from batchloom.cli.columns import TEXTS, as_list, choose_texts, text_problem, texts_of
+from batchloom.cli.columns import TEXTS, text_problem
 from batchloom.cli.data.names import how_to_fix
-from batchloom.cli.data.table import Block, Table
-from batchloom.cli.exits import ModelError, RowError
+from batchloom.cli.data.table import Block
+from batchloom.cli.exits import RowError
 from batchloom.cli.models import token_limit
-from batchloom.cli.options import Options
 from batchloom.cli.tasks.base import Notice, Row, Setup, Task, Verdict
+from batchloom.cli.tasks.prompts import Prompts, wants_chat
 from batchloom.cli.terminal import warning
-from batchloom.core.errors import count
+from batchloom.core.errors import BatchError, count
 from batchloom.core.model import context_length
 from batchloom.results.results import Results
 from batchloom.running.executors.generate import Generate
+from batchloom.text.chat import Chats
+from batchloom.text.messages import ASSISTANT
 
 _PROMPT_COLUMNS = (*TEXTS, "prompt", "question", "instruction", "input", "source", "article", "messages")
-# Not `str.format`, which would follow dots and brackets in a column's name into Python objects.
-_PART = re.compile(r"\{\{|\}\}|\\n|\{([^{}]*)\}")
-_LITERAL = {"{{": "{", "}}": "}", "\\n": "\n"}
 _REFERENCES = (
     "answer",
     "answers",
@@ -49,79 +47,6 @@ _ROUGES = ("rouge1", "rouge2", "rougeL")
 _NEW_TOKENS = 128
 # Not a part of a version such as 1.2.3.
 _NUMBER = re.compile(r"(?<![\d.])(?:(?<!\w)[-+\u2212])?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|(?<!\w)\.\d+)(?!\.?\d)")
-
-
-class Prompts:
-    """The text that a model is given to continue: a column, a template over columns, or a conversation."""
-
-    def __init__(self, table: Table, options: Options, label: str | None, tokenizer: Any) -> None:
-        self._template, self._system, self._tokenizer = options.prompt, options.system, tokenizer
-        has_template = bool(getattr(tokenizer, "chat_template", None))
-        self.is_chat = has_template if options.chat is None else options.chat
-        if options.system is not None and options.chat is False:
-            raise typer.BadParameter("it needs the chat template. Leave out --no-chat.", param_hint="--system")
-        if (self.is_chat or options.system is not None) and not has_template:
-            raise ModelError("the model has no chat template. Leave out --chat and --system, and use --prompt.")
-        names = [match[1] for match in _PART.finditer(options.prompt or "") if match[1] is not None]
-        if options.prompt is not None and not names:
-            raise typer.BadParameter(
-                f"it names no column, so every row would be the same. Write one as in '{{{table.columns[0]}}}'.",
-                param_hint="--prompt",
-            )
-        self._named: dict[str, str] = {}
-        for name in names:
-            is_the_text = not name or (name == "text" and bool(options.text or not table.has(name)))
-            self._named[name] = self._text(table, options, label) if is_the_text else table.named(name, "--prompt")
-        self.columns = list(dict.fromkeys(self._named.values())) or [self._text(table, options, label)]
-
-    @staticmethod
-    def _text(table: Table, options: Options, label: str | None) -> str:
-        return choose_texts(table, options.text or [], label, _PROMPT_COLUMNS, pairs=False)[0]
-
-    def of(self, block: Block) -> list[str]:
-        if self._template is not None:
-            columns = {name: block.column(name) for name in self.columns}
-            cells: list[Any] = [self._filled(columns, block, position) for position in range(len(block))]
-        elif self.is_chat:
-            cells = block.column(self.columns[0])
-        else:
-            return texts_of(block, self.columns[0])
-        return [self._chat(cell, block.where(place)) for place, cell in enumerate(cells)] if self.is_chat else cells
-
-    def _filled(self, columns: dict[str, list[Any]], block: Block, position: int) -> str:
-        def fill(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return _LITERAL[match[0]]
-            cell = columns[self._named[match[1]]][position]
-            text = json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, (list, dict)) else str(cell)
-            if found := text_problem(None if cell is None else text):
-                problem = f"--prompt needs {match[1]!r}, but found {found}. Fix the row."
-                raise RowError(block.where(position), problem, self._named[match[1]])
-            return text
-
-        return _PART.sub(fill, self._template or "")
-
-    def _chat(self, cell: Any, where: str) -> str:
-        is_conversation = isinstance(cell, list) or (self._template is None and self.columns[0].lower() == "messages")
-        messages = (as_list(cell) or [None]) if is_conversation else [{"role": "user", "content": cell}]
-        for message in messages:
-            if not isinstance(message, dict) or any(text_problem(message.get(key)) for key in ("role", "content")):
-                fix = how_to_fix(self.columns[0], None if is_conversation else cell, "--text")
-                raise RowError(
-                    where,
-                    f"expected text, or messages with a role and a content, in {self.columns[0]!r}, "
-                    f"but found {repr(cell)[:60]}. {fix}",
-                    self.columns[0],
-                )
-        if messages[-1]["role"] == "assistant":
-            raise RowError(where, "the messages end with the assistant's. Move it to a column of its own.")
-        system = [] if self._system is None else [{"role": "system", "content": self._system}]
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(system + messages, tokenize=False, add_generation_prompt=True)
-            )
-        except Exception as error:  # A template raises what it likes.
-            raise RowError(where, f"the model's chat template refuses the row: {error}") from None
 
 
 class Answering(Generate):
@@ -145,7 +70,8 @@ class GenerateTask(Task):
         options, self._is_seq2seq = self.options, getattr(self.checkpoint.config, "is_encoder_decoder", False)
         self.head = "ForSeq2SeqLM" if self._is_seq2seq else "ForCausalLM"
         self.label = self.choose_label(_REFERENCES)
-        self._prompts = Prompts(self.table, options, self.label, self.tokenizer)
+        self._is_chat, self._chats = wants_chat(options, self.tokenizer, by_default=True), Chats(self.tokenizer)
+        self._prompts = Prompts(self.table, options, self.label, _PROMPT_COLUMNS)
         self.texts = self._prompts.columns
         self.notes = self.stored = ("reference",) if self.scores else ()
         try:
@@ -154,7 +80,7 @@ class GenerateTask(Task):
             raise typer.BadParameter(f"it is no regular expression: {error}.", param_hint="--answer") from None
 
     def describe(self) -> str:
-        return super().describe() + ("; with the chat template" if self._prompts.is_chat else "")
+        return super().describe() + ("; with the chat template" if self._is_chat else "")
 
     def how_to_use(self, unused: str) -> str:
         return f"To include it, pass a template such as --prompt '{{{unused}}}\\n{{{self.texts[0]}}}'."
@@ -170,10 +96,27 @@ class GenerateTask(Task):
             self.tokenizer.truncation_side = "left"
         return model
 
+    def _chat_prompts(self, block: Block) -> list[str]:
+        prompts = []
+        for position, messages in enumerate(self._prompts.chats(block)):
+            try:
+                if messages[-1]["role"] == ASSISTANT:
+                    raise BatchError("the messages end with the assistant's. Move it to a column of its own.")
+                prompts.append(self._chats.prompt(self._prompts.system + messages))
+            except BatchError as error:
+                raise RowError(block.where(position), error.problem) from None
+        return prompts
+
+    def settings(self) -> Row:
+        """Not `--answer`, which changes a metric and no stored value."""
+        return {"prompt": self.options.prompt, "chat": self._is_chat, "system": self.options.system}
+
     def encode(self, block: Block) -> list[Row]:
         # A chat template has written the special tokens already.
-        options = {"add_special_tokens": not self._prompts.is_chat, "return_token_type_ids": False}
-        rows = self.encode_texts(block, self._prompts.of(block), **options)
+        options = {"add_special_tokens": not self._is_chat, "return_token_type_ids": False}
+        rows = self.encode_texts(
+            block, self._chat_prompts(block) if self._is_chat else self._prompts.texts(block), **options
+        )
         for position, cell in enumerate(block.column(self.label) if self.scores and self.label else ()):
             several = isinstance(cell, list)
             texts = [str(item) if isinstance(item, (int, float)) else item for item in (cell if several else [cell])]

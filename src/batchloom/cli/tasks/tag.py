@@ -236,6 +236,9 @@ class Tag(Task):
         words = self._field if self._tags.marks_entities else None
         return reading_step(model, keep, self.scores, _read, axes, names=self._tags.names, words=words)
 
+    def settings(self) -> Row:
+        return {"classes": self._tags.names}
+
     def _comparable(self, tags: Sequence[str]) -> Sequence[str]:
         return as_iob2(tags) if self._tags.marks_entities else tags
 
