@@ -20,6 +20,7 @@ from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.sources import Stream
 from batchloom.results.chunk import PREDICTIONS, TARGETS
 from batchloom.running.executors.base import Rows
+from batchloom.running.executors.choices import ChoicesExecutor
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate
 from batchloom.running.executors.ladder import Ladder
@@ -70,8 +71,9 @@ def resume(
     if checks and not sink.earlier["checked"]:
         batches = schedule.batches_of([batch.ids for batch in first])
         with running():
-            for batch in filter(None, batches):
-                _run(ladder, batch)
+            for own, batch in zip(first, batches, strict=True):
+                if batch is not None and not own.totals.get("shared_rows"):  # Sharing is always checked.
+                    _run(ladder, batch)
 
 
 class _Replay:
@@ -94,13 +96,14 @@ class _Replay:
         with self._running():
             for stored, batch in zip(sample, batches, strict=True):
                 if batch is not None:  # Otherwise it has another rank's rows.
+                    batch = self._schedule.for_sharing(batch) if stored.totals.get("shared_rows") else batch
                     self._compare(stored, replace(batch, is_checked=True))  # So that its precision is watched.
 
     def _repeats_exactly(self, stored: StoredBatch, results: list[Rows]) -> bool:
         """The same batch, run in the same way on the same machine, repeats to the last bit even in half precision."""
         return (
             stored.notes.get(MACHINE) == self._sink.fingerprint.machine
-            and _LAYOUTS.get(stored.notes.get(BATCHING, "")) == _LAYOUTS.get(self._ladder.rung.name, "another")
+            and _LAYOUTS.get(stored.notes.get(BATCHING, "")) == _LAYOUTS[self._ladder.plain_rung.name]
             and not self._executor.model.is_compiled  # Its kernels depend on the shapes that came before.
             and [rows.chunk.notes[TOTALS].get("positions") for rows in results] == [stored.totals.get("positions")]
         )
@@ -114,7 +117,11 @@ class _Replay:
         discrete, skipped = _discrete(found, callable(self._executor.options.targets)), set()
         if is_rough and isinstance(self._executor, LanguageExecutor):
             # Rounding turns a near tie the other way. These choices follow from scores, for which the loss speaks.
-            skipped = discrete - {PREDICTIONS, TARGETS, _LOSS}
+            skipped = discrete - {
+                TARGETS,
+                _LOSS,
+                *([] if isinstance(self._executor, ChoicesExecutor) else [PREDICTIONS]),
+            }
         for key in sorted(expected.keys() | found.keys(), key=str):
             path, row = key
             gap = difference(found.get(key), expected.get(key))
@@ -161,7 +168,7 @@ def _stored_values(stored: StoredBatch, roots: set[Any]) -> Values:
 
 
 def _loss(totals: list[dict[str, Any]]) -> Values:
-    sums = [float(sum(batch.get(name, 0) for batch in totals)) for name in ("loss_sum", "loss_weight")]
+    sums = [float(sum(batch.get(name, 0) for batch in totals)) for name in ("loss_sum", "loss_weight", "log_prob_sum")]
     return {(_LOSS, None): sums} if any(sums) else {}
 
 
