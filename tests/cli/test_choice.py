@@ -268,7 +268,8 @@ def test_a_multiple_choice_head(tmp_path):
     correct = sum(best(own) == row[2] for own, row in zip(expected, QUIZ, strict=True))
     assert found["metrics"] == pytest.approx({"accuracy": correct / 5, "loss": sum(losses) / 5}, rel=1e-4)
     assert [row["prediction"] for row in predicted(folder, data, tmp_path / "more")] == list(map(best, expected))
-    assert figures("evaluate", folder, data, "--max-length", 22)["truncated_rows"] == 2
+    long = sum(any(len(tokenizer(asked, text).input_ids) > 14 for text in choices) for asked, choices, _ in QUIZ)
+    assert 0 < figures("evaluate", folder, data, "--max-length", 14)["truncated_rows"] == long < len(QUIZ)
     assert figures("check", data, "--model", folder)["faults"] == []
     assert run("evaluate", folder, data, "--shots", 1).exit_code == 2
 

@@ -93,3 +93,11 @@ def test_embed(public_data, tmp_path):
     rows = predicted(name, write_texts(tmp_path, texts), tmp_path / "out")
     expected = torch.nn.functional.normalize(torch.cat([row.mean(1) for row in states]))
     assert_close(torch.tensor([row["embedding"] for row in rows]), expected)
+
+
+def test_choice(public_data):
+    data, prompt = public_data / "arc/easy-validation.jsonl", r"Question: {question}\nAnswer:"
+    found = figures("evaluate", "distilbert/distilgpt2", data, "--prompt", prompt)
+    assert (found["task"], found["rows"], "warning" in found["said"]) == ("choice", 570, False)
+    assert found["metrics"] == pytest.approx({"accuracy": 249 / 570, "accuracy_norm": 189 / 570})
+    assert found["computed_tokens"] < 0.35 * found["total_tokens"]

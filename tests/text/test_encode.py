@@ -93,6 +93,12 @@ def test_a_label_becomes_an_index(label):
     assert (found, type(found)) == (2, int)
 
 
+def test_choices_may_have_names_of_their_own():
+    choices = {"text": QUESTION["choices"], "label": ["1", "2", "3"]}
+    row = one({**QUESTION, "choices": choices, "label": "2"})
+    assert row == {**one(QUESTION), "choices": choices, "label": 1}
+
+
 def test_readings_of_a_label_that_agree_or_name_nothing_do_no_harm():
     for choices, label, index in [(["A", "B"], "B", 1), (["7", "9"], "9", 1), (["x", "y"], "y", 1), (["1", "0"], 1, 1)]:
         assert one({"prompt": "a", "choices": choices, "label": label})["label"] == index
@@ -107,7 +113,7 @@ def test_readings_of_a_label_that_agree_or_name_nothing_do_no_harm():
         ({"prompt": "a", "choices": ["yes", "yes"], "label": "yes"}, "label", "ambiguous"),
         ({"prompt": "a", "choices": []}, "choices", "expected a list"),
         ({"prompt": "a", "choices": "yes"}, "choices", "expected a list"),
-        ({"prompt": "a", "choices": {"text": ["yes"]}}, "choices", "expected a list"),
+        ({"prompt": "a", "choices": {"A": "yes"}}, "choices", "expected a list"),
         ({"prompt": "a", "choices": ["yes", ""]}, "choices", "found ''"),
         ({"prompt": "a", "choices": ["yes", None]}, "choices", "found nothing"),
         ({"question": "a", "choices": ["yes"]}, "prompt", "found nothing"),

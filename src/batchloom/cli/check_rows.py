@@ -238,7 +238,7 @@ class TextRows:
         self.collator = Collator(
             task.tokenizer,
             fields=dict.fromkeys(self._names.values(), Field(meta=True)),
-            objective=task.objective,
+            objective=task.objective if task.slides else None,  # A task has checked its choices itself.
             max_length=options.max_length,
             overflow="truncate",
         )

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 from torch.utils.data import IterableDataset
 
-from batchloom.batching.names import IDS
+from batchloom.batching.names import COMPLETION, IDS
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
 from batchloom.loading.sources import IndexedRows, Stream, is_instance, open_source
-from batchloom.text.encoder import SCORED, Encoder
+from batchloom.text.encoder import Encoder
 from batchloom.text.examples import COLUMNS, LABEL
 
 Fields = dict[str, Any]
@@ -180,9 +180,9 @@ class _Job:
         for first, gained in self._blocks(blocks):
             like = like or gained[0]
             tables.append(_table(_with_masks(gained), first, like))
-        if any(SCORED in table.column_names for table in tables):
+        if any(COMPLETION in table.column_names for table in tables):
             tables = [
-                t if SCORED in t.column_names else _table(_with_masks(t.to_pylist(), True), 0, {}) for t in tables
+                t if COMPLETION in t.column_names else _table(_with_masks(t.to_pylist(), True), 0, {}) for t in tables
             ]
         return pa.concat_tables(tables or [_table([], 0, {})], promote_options="default")
 
@@ -195,13 +195,13 @@ class _Job:
 
 def _with_masks(gained: list[Fields], always: bool = False) -> list[Fields]:
     """Beside rows that have a mask, plain text needs one too. All of it is scored."""
-    if not always and not any(SCORED in fields for fields in gained):
+    if not always and not any(COMPLETION in fields for fields in gained):
         return gained
-    return [fields if SCORED in fields else {**fields, SCORED: [1] * len(fields[IDS])} for fields in gained]
+    return [fields if COMPLETION in fields else {**fields, COMPLETION: [1] * len(fields[IDS])} for fields in gained]
 
 
 def _columns(gained: list[Fields]) -> dict[str, list[Any]]:
-    names = [name for name in (IDS, SCORED, LABEL) if name == IDS or any(name in fields for fields in gained)]
+    names = [name for name in (IDS, COMPLETION, LABEL) if name == IDS or any(name in fields for fields in gained)]
     return {name: [fields.get(name) for fields in gained] for name in names}
 
 
@@ -217,7 +217,7 @@ def _table(gained: list[Fields], first: int, like: Fields) -> pa.Table:
             raise BatchError(
                 "some rows have choices and others have none, which one column cannot hold. Encode them apart.", row=row
             )
-    lists = {IDS: pa.list_(pa.int32()), SCORED: pa.list_(pa.int8())}
+    lists = {IDS: pa.list_(pa.int32()), COMPLETION: pa.list_(pa.int8())}
     types = {name: pa.list_(kind) if nested else kind for name, kind in lists.items()} | {LABEL: pa.int64()}
     return pa.table({name: pa.array(values, types[name]) for name, values in _columns(gained).items()})
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from batchloom.batching.names import IDS
+from batchloom.batching.names import COMPLETION, IDS
 from batchloom.core.errors import BatchError, count, option, require_positive
 from batchloom.text.chat import Chats
 from batchloom.text.examples import LABEL, Example, read_example
 from batchloom.text.messages import Message, shown
 from batchloom.text.tokens import Span, Tokenised, special_ends
 
-SCORED = "completion_mask"
 _T = TypeVar("_T")
 
 
@@ -64,7 +63,7 @@ class Encoder:
         return each(lambda row: self._encoded(row, tokens, [next(numbers) for _ in row.texts]), read)
 
     def cuts_start(self, row: Encoded) -> bool:
-        return SCORED in row.fields or self._tokenizer.truncation_side == "left"
+        return COMPLETION in row.fields or self._tokenizer.truncation_side == "left"
 
     def _written(self, example: Example) -> _Row:
         prompt, answers = example.prompt, example.answers
@@ -117,7 +116,9 @@ class Encoder:
             assert self.max_length is not None
             kept = kept_tokens(masks, self.max_length, [text.field for text in row.texts], row.texts[0].is_chat)
             ids, masks = ([values[kept] for values in rows] for rows in (ids, masks))
-        fields: dict[str, Any] = {IDS: ids, SCORED: masks} if example.has_choices else {IDS: ids[0], SCORED: masks[0]}
+        fields: dict[str, Any] = (
+            {IDS: ids, COMPLETION: masks} if example.has_choices else {IDS: ids[0], COMPLETION: masks[0]}
+        )
         if example.label is not None:
             fields[LABEL] = example.label
         return Encoded(fields, is_cut, any(text.lacks_calls for text in row.texts))

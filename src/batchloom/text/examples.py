@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from batchloom.batching.reading import require_mapping
 from batchloom.core.errors import BatchError
-from batchloom.text.labels import choice_index
+from batchloom.text.labels import by_name, choice_index
 from batchloom.text.messages import ASSISTANT, Message, plain, read_messages, read_text, read_tools, shown
 
 LABEL = "label"
@@ -38,10 +38,10 @@ def read_example(row: Any, from_arrow: bool = False) -> Example:
     require_mapping(row)
     has = {name for name in COLUMNS if row.get(name) is not None}
     if "choices" in has:
-        choices = plain(row["choices"])
+        choices, names = named_choices(row["choices"])
         if not isinstance(choices, list) or not choices:
             raise BatchError(f"expected a list of choices, but found {shown(choices)}. Fix the row.", "choices")
-        label = choice_index(row[LABEL], choices) if LABEL in has else None
+        label = choice_index(by_name(row[LABEL], names), choices) if LABEL in has else None
         example = _answered(row, [("choices", choice) for choice in choices], from_arrow)
         return replace(example, has_choices=True, label=label)
     if has.intersection(PAIR):
@@ -57,6 +57,14 @@ def read_example(row: Any, from_arrow: bool = False) -> Example:
         "expected text, messages, or a prompt with a completion, with choices, or with chosen and rejected, but "
         f"the row has only {filled}. Rename or fill its columns."
     )
+
+
+def named_choices(cell: Any) -> tuple[Any, Sequence[Any]]:
+    """The choices, and their names if they come as ARC's do: `{"text": [...], "label": [...]}`."""
+    if not isinstance(cell, Mapping) or not isinstance(choices := plain(cell.get("text")), list):
+        return plain(cell), ()
+    names = plain(cell.get(LABEL))
+    return choices, names if isinstance(names, list) and len(names) == len(choices) else ()
 
 
 def as_messages(value: Any, role: str, field: str, from_arrow: bool) -> list[Message]:

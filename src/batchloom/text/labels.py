@@ -11,6 +11,12 @@ from batchloom.text.messages import plain, shown
 AS_INDEX = "as an index"
 
 
+def by_name(label: Any, names: Sequence[Any]) -> Any:
+    """The index of the choice that the data itself calls so, as ARC calls the first `"1"`. Otherwise the label."""
+    places = [at for at, name in enumerate(names) if isinstance(label, str) and str(name).strip() == label.strip()]
+    return places[0] if len(places) == 1 else label
+
+
 def readings(label: Any, choices: Sequence[Any]) -> list[tuple[int, str]]:
     """Each choice that the label can name, and how: as an index from 0, as a letter from A, or as its text."""
     label, found = plain(label), []

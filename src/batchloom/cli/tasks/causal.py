@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import typer
 
-from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
+from batchloom.batching.names import COMPLETION, IDS, IGNORE, LABELS, MASK
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.cli.columns import TEXTS, USUAL_LABELS, as_list, choose_texts, texts_of
 from batchloom.cli.data.table import Block
@@ -21,9 +21,9 @@ from batchloom.cli.wording import naming_rows
 from batchloom.core.compare import agree
 from batchloom.core.errors import count
 from batchloom.core.model import context_length, vocabulary_size
-from batchloom.text.encoder import SCORED, kept_tokens
+from batchloom.text.encoder import kept_tokens
 
-_MASKS = (SCORED, "assistant_masks")
+_MASKS = (COMPLETION, "assistant_masks")
 
 
 class LanguageTask(Task):
@@ -59,7 +59,7 @@ class LanguageTask(Task):
     def without_blanks(self, block: Block, given: list[Row], columns: dict[str, str]) -> list[Row | None]:
         rows: list[Row | None] = []
         for position, row in enumerate(self.encode_rows(block, given, columns)):
-            if is_blank := SCORED not in row and not (given[position]["text"].strip() and row[IDS]):
+            if is_blank := COMPLETION not in row and not (given[position]["text"].strip() and row[IDS]):
                 name = columns["text"]
                 self.notices.add(Notice(SKIPPED, "skipped", f"with no text in {name!r}", name), block, position)
             rows.append(None if is_blank else row)
@@ -100,7 +100,7 @@ class Causal(CausalTask):
         transcripts = self._transcripts
         rows = self.without_blanks(block, transcripts.rows(block), transcripts.fields)
         for row in filter(None, () if transcripts.is_plain else rows):
-            row.setdefault(SCORED, [1] * len(row[IDS]))
+            row.setdefault(COMPLETION, [1] * len(row[IDS]))
         return rows
 
     def text_of(self, row: Row) -> Sequence[str] | None:

@@ -18,7 +18,7 @@ from batchloom.cli.terminal import note, warning
 from batchloom.cli.wording import naming_rows
 from batchloom.core.errors import BatchError
 from batchloom.text.examples import LABEL, PAIR
-from batchloom.text.labels import AS_INDEX, choice_index, readings
+from batchloom.text.labels import AS_INDEX, by_name, choice_index, readings
 
 _LISTS = ("choices", "options", "endings", "candidates", "answer_choices", "alternatives")
 # A column for each choice, as in A to D, option1 and option2, or choice_a to choice_d.
@@ -31,20 +31,20 @@ _OTHER_LABELS = ("answer", "correct_answer", "target")
 
 def usual_choices(table: Table) -> list[str]:
     """The column that has each row's choices, or a column for each choice. None if the file has no choices."""
-    by_name = {plain(column): column for column in table.columns}
-    for column in filter(None, (by_name.get(plain(name)) for name in _LISTS)):
+    columns = {plain(column): column for column in table.columns}
+    for column in filter(None, (columns.get(plain(name)) for name in _LISTS)):
         if any(_listed(cell) or isinstance(cell, dict) for cell in table.sample(column)):
             return [column]
     if all(
-        name in by_name and any(isinstance(cell, (str, list)) for cell in table.sample(by_name[name])) for name in PAIR
+        name in columns and any(isinstance(cell, (str, list)) for cell in table.sample(columns[name])) for name in PAIR
     ):
-        return [by_name[name] for name in PAIR]
-    for stem in dict.fromkeys(match[1] for name in by_name if (match := _ONE_CHOICE.fullmatch(name))):
+        return [columns[name] for name in PAIR]
+    for stem in dict.fromkeys(match[1] for name in columns if (match := _ONE_CHOICE.fullmatch(name))):
         for marks in ("abcdefghij", "0123456789", "123456789")[: 3 if stem else 1]:
-            size = next((at for at, mark in enumerate(marks) if stem + mark not in by_name), len(marks))
+            size = next((at for at, mark in enumerate(marks) if stem + mark not in columns), len(marks))
             # Two columns `a` and `b`, or `answer1` and `answer2`, are as often something else.
             if size >= (3 if stem in ("", "answer") else 2):
-                return [by_name[stem + mark] for mark in marks[:size]]
+                return [columns[stem + mark] for mark in marks[:size]]
     return []
 
 
@@ -120,8 +120,7 @@ class Questions:
         for position, (cells, label) in enumerate(zip(self._cells(block), labels, strict=True)):
             choices, names = self._read(cells, block.where(position))
             label = self.renamings.of(spelled(label)) if spelled(label) in self.renamings else label
-            is_named = isinstance(label, str) and names.count(spelled(label)) == 1
-            yield choices, names.index(spelled(label)) if is_named else label
+            yield choices, by_name(label, names)
 
     def _cells(self, block: Block) -> Iterator[tuple[Any, ...]]:
         """`choices.text` is read with the object that holds it, which may name the choices."""
@@ -147,7 +146,7 @@ class Questions:
         if not items:
             problem = f"expected a list of choices in {name!r}, but found {repr(cell)[:60]}."
             raise RowError(where, f"{problem} {how_to_fix(name, cell, '--choices')}", name)
-        return list(map(_as_choice, items)), list(map(spelled, names)) if len(names) == len(items) else []
+        return list(map(_as_choice, items)), names if len(names) == len(items) else []
 
     def _index(self, label: Any, choices: list[Any], block: Block, position: int) -> int:
         if not spelled(label):
