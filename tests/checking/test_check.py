@@ -292,3 +292,16 @@ def test_a_long_stream_takes_no_more_memory_than_a_short_one():
         return most
 
     assert peak(30) < 1.2 * peak(10)
+
+
+@pytest.mark.parametrize(("family", "head"), [("llama", "ForCausalLM"), ("t5", "ForSeq2SeqLM")])
+def test_rows_for_the_choices_objective(family, head):
+    tokenizer = word_tokenizer()
+    quiz = [
+        {"prompt": "a" * (n + 1), "choices": ["yes", "no", "or", "so"][: 3 + bool(n)], "label": 0} for n in range(30)
+    ]
+    rows = bl.encode(quiz, tokenizer)
+    rows[3]["label"], rows[5]["input_ids"][1][0] = 4, VOCAB + 100
+    report = bl.check(rows, bl.Collator(tokenizer, objective=bl.Choices()), tiny(family, head))
+    assert found(report.faults) == [("refused", "label", 3), ("vocabulary", "input_ids", 5)]
+    assert report.warnings == []

@@ -66,6 +66,11 @@ def test_a_file_with_choices_is_scored_as_such(causal, tmp_path):
     assert figures("evaluate", causal[0], data, "--out", tmp_path / "out")["resumed_rows"] == len(ROWS)
 
 
+def test_a_rare_number_of_choices_is_no_finding(causal, tmp_path):
+    data = write_rows(tmp_path, [ROWS[0]] * 30 + [ROWS[1]])
+    assert figures("check", data, "--model", causal[0])["warnings"] == []
+
+
 def test_predict_needs_no_labels(causal, tmp_path):
     data = write_rows(tmp_path, [{"question": question, "choices": choices} for question, choices, _ in QUIZ])
     predicted(causal[0], data, tmp_path / "out")

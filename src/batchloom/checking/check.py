@@ -14,7 +14,7 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.column import ROUNDING_PROBLEM, collecting_rounded_fields
 from batchloom.batching.field import Field, is_among
 from batchloom.batching.general_path import TOO_LONG_ADVICE
-from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS
+from batchloom.batching.names import COMPLETION, IDS, LABEL_ALIASES, LABELS, PER_TOKEN
 from batchloom.batching.reading import ARROW_TABLES, Rows, check_rows, raw_columns
 from batchloom.checking.dry_run import Collated, DryRun
 from batchloom.checking.fields import NOTHING, FieldLog, FieldSizes
@@ -130,7 +130,7 @@ class Checker:
         self._is_collator = isinstance(collator, Collator)
         self._fields: Mapping[str, Field] = collator.fields if self._is_collator else {}
         self._max_length: int | None = collator.max_length if self._is_collator else None
-        self._inputs = ModelInputs(model, batch_size) if callable(model) else None
+        self._inputs = ModelInputs(model, batch_size, limits.labels_are_choices) if callable(model) else None
         self._dry_run = DryRun(collator, limits, batch_size, self.findings, self._inputs)
         self._rounded: dict[str, None] = {}
         self._sizer = RowSizer(Collator(fields=self._fields), None)
@@ -203,7 +203,8 @@ class Checker:
         if path not in self._logs:
             per_token = self._limits.labels_per_token if path in _LABELS and self._dry_run.follows_our_rules else None
             is_decoders = str(path[-1]).startswith("decoder_")
-            self._logs[path] = FieldLog(path, self._fields, False if is_decoders else per_token)
+            by_choice = self._limits.labels_are_choices and path[-1] in (*PER_TOKEN, COMPLETION)
+            self._logs[path] = FieldLog(path, self._fields, False if is_decoders or by_choice else per_token)
         return self._logs[path]
 
     def _note_cut(self, first_row: int, cut: Bools, measures: dict[Path, FieldSizes]) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.objectives.choices import Choices
 from batchloom.batching.placement import Placement
 from batchloom.checking.findings import Findings
 from batchloom.core.errors import option
@@ -49,15 +50,16 @@ class Limits:
         if labels is None and hasattr(objective, "targets") and not head.endswith("Classification"):
             labels = vocabulary
         per_token = head.endswith(("TokenClassification", "ForMaskedLM", "ForCausalLM", "LMHeadModel")) or None
+        has_choices = isinstance(objective, Choices) or head.endswith("ForMultipleChoice")
         return cls(
             vocabulary,
             context or (stated if stated and stated < _NO_LIMIT else None),
-            labels,
+            None if has_choices else labels,
             config_value(inner, "type_vocab_size") or None,
             tuple(set(placeholder_ids(inner)) - {config_value(inner, f"{name}_token_id") for name in _EMBEDDED}),
             has_decoder,
-            False if has_decoder or head.endswith("ForCTC") else per_token,
-            head.endswith("ForMultipleChoice"),
+            False if has_decoder or has_choices or head.endswith("ForCTC") else per_token,
+            has_choices,
         )
 
     def check_values(self, batch: Batch, rows: Ints, findings: Findings) -> None:

@@ -31,7 +31,8 @@ _Problems = Iterator[tuple[str, str, str]]
 class ModelInputs:
     """Any model needs its forward's arguments. The other rules are those of transformers' own classes."""
 
-    def __init__(self, model: Any, batch_size: int) -> None:
+    def __init__(self, model: Any, batch_size: int, has_choices: bool) -> None:
+        self._has_choices = has_choices
         self._model = info = ModelInfo.of(model)
         self._head = type(info.inner).__name__
         self._is_stock = type(info.inner).__module__.startswith("transformers.")
@@ -93,7 +94,7 @@ class ModelInputs:
                 and not (name == IDS and own.is_floating_point())
             ):
                 yield name, _needs_int64(own), "type"
-        if self._head.endswith("ForMultipleChoice"):
+        if self._has_choices:
             if ids.ndim != 3:
                 yield IDS, f"{_shape(ids)}, but the model takes a list of token ids for each choice.", "shape"
         elif ids.ndim == 1 or (ids.ndim > 2 and not self._takes_nested_ids):
@@ -119,7 +120,7 @@ class ModelInputs:
         for name in ("start_positions", "end_positions"):
             if name in self._named and torch.is_tensor(span := batch.get(name)) and span.dtype != torch.int64:
                 yield name, _needs_int64(span), "label"
-        if not torch.is_tensor(labels := batch.get(LABELS)) or LABELS not in self._named:
+        if not torch.is_tensor(labels := batch.get(LABELS)) or LABELS not in self._named or self._has_choices:
             return
         classes, is_float = self._model.classes, labels.is_floating_point()
         if self._head.endswith(_WHOLE_ROW_HEADS):
@@ -173,7 +174,7 @@ class ModelInputs:
             # Some models convert their pictures, and the others fail.
             problem = f"is {dtype_name(picture.dtype)}, but the model computes in another dtype. Convert it."
             self._setup[_PICTURE, problem] = self._model.inner.config.model_type in ("resnet", "convnext")
-        if self._is_seq2seq and LABELS not in batch and "decoder_input_ids" not in batch:
+        if self._is_seq2seq and not self._has_choices and LABELS not in batch and "decoder_input_ids" not in batch:
             self._setup[LABELS, "the rows have none, so the model can generate from them but has no loss."] = False
 
 

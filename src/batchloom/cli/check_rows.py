@@ -103,7 +103,7 @@ class TokenRows:
 class _TaskWithoutModel:
     """The part of a `Task` that checking uses: texts or lists of words, each with a label or a tag for each word."""
 
-    objective, limit, notes, slides = None, None, (), False
+    objective, limit, notes, slides, has_choices = None, None, (), False, False
 
     def __init__(self, table: Table, options: CheckOptions, tokenizer: Any) -> None:
         self.tokenizer, self.notices = tokenizer, Notices()
@@ -169,7 +169,7 @@ def has_examples(table: Table, options: CheckOptions) -> bool:
 class _ExamplesWithoutModel:
     """The same for choices, completions and chats. Without a tokenizer, only their form is checked."""
 
-    objective, limit, notes, slides = None, None, (), False
+    objective, limit, notes, slides, has_choices = None, None, (), False, False
 
     def __init__(self, table: Table, given: CheckOptions, tokenizer: Any) -> None:
         self.tokenizer, self.notices = tokenizer, Notices()
@@ -244,6 +244,8 @@ class TextRows:
         )
         slides = task.slides and options.context is None
         self.limits = replace(Limits.of(model, self.collator, context), sliding_window=slides)
+        if task.has_choices:
+            self.limits = replace(self.limits, labels=None, labels_per_token=False, labels_are_choices=True)
         self._all_encoded = True
 
     def feed(self, checker: Checker, block: Block) -> None:

@@ -62,7 +62,8 @@ def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     lines |= {"rows a second": f"{report['rows_per_second']:,.{int(report['rows_per_second'] < 10)}f}"}
     lines |= {"padding": f"{report['padding']:.1%}"}
     if "computed_tokens" in report:
-        lines |= {"tokens computed": f"{report['computed_tokens']:,} of {report['total_tokens']:,}"}
+        computed, total = report["computed_tokens"], report["total_tokens"]
+        lines |= {"tokens computed" + ", with checks" * (computed > total): f"{computed:,} of {total:,}"}
     width = max(map(len, lines)) + max(map(len, lines.values())) + 2
     styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for name, value in lines.items():

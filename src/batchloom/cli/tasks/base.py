@@ -109,6 +109,7 @@ class Task(ABC):
         facts: More keys for `--json`.
         limit: The most tokens in a row.
         slides: Whether a longer row is scored by a sliding window.
+        has_choices: Whether a row has a list of ids for each choice.
         takes_pairs: Whether `--text` may be given twice.
     """
 
@@ -120,7 +121,7 @@ class Task(ABC):
     notes: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
-    takes_pairs = slides = False
+    takes_pairs = slides = has_choices = False
     objective: Any = None
     unused_weights: tuple[str, ...] = ()
     worst = "The rows with the highest loss."

@@ -32,6 +32,7 @@ class ChoiceTask(Task):
     """`value` is the output that has a number for each choice."""
 
     value: str
+    has_choices = True
     worst = "The rows whose right choice is farthest behind the best."
 
     def __init__(self, setup: Setup) -> None:
