@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from batchloom.results.results import Results
     from batchloom.running.api import evaluate, predict
     from batchloom.running.executors.generate import Generate
+    from batchloom.text.encode import encode
 
 __all__ = [
     "Batch",
@@ -41,6 +42,7 @@ __all__ = [
     "check",
     "chunk",
     "collate",
+    "encode",
     "evaluate",
     "gather",
     "loader",
@@ -66,6 +68,7 @@ _HOMES = {
     "check": "checking.check",
     "chunk": "loading.chunk",
     "collate": "batching.collator",
+    "encode": "text.encode",
     "evaluate": "running.api",
     "gather": "distributed.collectives",
     "loader": "loading.loader",
