@@ -10,7 +10,7 @@ import typer
 from batchloom.cli.app import app
 
 PINNED = Path(__file__).with_name("pinned.json")
-MODULES = ("batchloom", "batchloom.hf", "batchloom.lightning")
+MODULES = ("batchloom", "batchloom.hf", "batchloom.lightning", "batchloom.harness")
 # The members of public classes that the manual names. Others are internal.
 MEMBERS = {
     "Batch": ("num_rows", "rows", "select", "to", "pin_memory"),
