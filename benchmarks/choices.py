@@ -11,7 +11,8 @@ import math
 import random
 import sys
 import time
-from functools import cache
+from functools import cache, partial
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +32,16 @@ from benchmarks import harness
 from benchmarks.harness import public_data, race, report
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
-# For each case: its title, how many questions are timed, how many `HFLM` is tuned on, and the target.
+# For each case: its title, how many questions are timed, and the target.
 RACES = {
-    "no-examples": ("no examples", 100, 16, 4.5),
-    "fixed-examples": ("five fixed examples", 60, 4, 20),
-    "other-examples": ("five other examples for each question", 12, 4, None),
+    "no-examples": ("no examples", 100, 4.5),
+    "fixed-examples": ("five fixed examples", 60, 20),
+    "other-examples": ("five other examples for each question", 12, None),
+}
+# The case and the questions on which `HFLM`'s batch size is chosen. With any five examples, rows are about as long.
+SAMPLES = {
+    "no-examples": ("no-examples", 16),
+    **dict.fromkeys(("fixed-examples", "other-examples"), ("fixed-examples", 4)),
 }
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 UNSHARED_ROWS, PLANNED_ROWS = 64, 1_000_000
@@ -72,28 +78,31 @@ def requests(case, number=None):
     return made
 
 
-def best_batch_size(peer, sample):
+def hflm(name, size):
+    model, tokenizer = load(name)
+    return partial(HFLM(model, tokenizer=tokenizer, batch_size=size).loglikelihood, disable_tqdm=True)
+
+
+@cache
+def best_batch_size(name, case, number):
     """Sizes double until one holds the whole sample."""
-    sizes = [size for size in BATCH_SIZES if size < 2 * len(sample)]
-    peer(1, sample[:4])  # The first call is slow, at any size.
-    return harness.quickest(sizes, lambda size: peer(size, sample))
+    sample = requests(case, number)
+    peers = {size: hflm(name, size) for size in BATCH_SIZES if size < 2 * len(sample)}
+    peers[1](sample[:2])  # The first call is slow, at any size.
+    return harness.quickest(peers, lambda size: peers[size](sample))
 
 
 def beside_hflm(name, case, scale):
-    (title, number, tuned_on, target), (model, tokenizer) = RACES[case], load(name)
-    number, tuned_on = math.ceil(number * scale), math.ceil(tuned_on * min(scale, 1))
-    asked, ours = requests(case, number), HarnessModel(model, tokenizer, progress=False)
-    peers = {size: HFLM(model, tokenizer=tokenizer, batch_size=size) for size in BATCH_SIZES}
-
-    def peer(size, some):
-        return peers[size].loglikelihood(some, disable_tqdm=True)
-
-    size = best_batch_size(peer, requests(case, tuned_on))
-    ours.loglikelihood(asked[:4])
+    """Both sides get the same requests as text, and so both tokenise."""
+    (title, number, target), (tuned_case, tuned_on) = RACES[case], SAMPLES[case]
+    size = best_batch_size(name, tuned_case, math.ceil(tuned_on * scale))
+    number = min(math.ceil(number * scale), len(read("easy-validation")))
+    asked, peer, ours = requests(case, number), hflm(name, size), HarnessModel(*load(name), progress=False)
+    ours.loglikelihood(requests("no-examples", 1))
     theirs = f"HFLM, batch size {size}"
     seconds, found = race(
-        f"{name} on {len(asked):,} choices of {min(number, len(read('easy-validation')))} questions, {title}",
-        {theirs: lambda: peer(size, asked), "batchloom": lambda: ours.loglikelihood(asked)},
+        f"{name} on {len(asked):,} choices of {number} questions, {title}",
+        {theirs: lambda: peer(asked), "batchloom": lambda: ours.loglikelihood(asked)},
         rounds=1,
     )
     differences = np.abs(np.array(found[theirs]) - np.array(found["batchloom"]))
@@ -166,44 +175,22 @@ def choice_table(number):
     return pa.table({"input_ids": nested(ids[kept]), "completion_mask": nested(masks[kept])})
 
 
-def as_python(table):
-    """Equal ids and masks are one object, as `to_pylist` would take 6 GiB for a million rows."""
-    numbers, masks, rows = list(range(50_000)), {}, []
-    for block in table.to_batches(4096):
-        for row in block.to_pylist():
-            ids = [[numbers[token] for token in own] for own in row["input_ids"]]
-            rows.append(
-                {
-                    "input_ids": ids,
-                    "completion_mask": [masks.setdefault(tuple(own), own) for own in row["completion_mask"]],
-                }
-            )
-    return rows
-
-
 def planning_seconds(model, rows):
     """A run's own schedule, up to the point at which every row has its batch. Nothing is collated or run."""
-    planned = []
-
-    class Counting(Schedule):
-        def _prepared(self, window, groups, in_workers):
-            planned.extend(map(len, groups))
-            return iter(())
-
     started, lockstep = time.perf_counter(), Lockstep(Ranks(alone=True))
-    with lockstep.guard():
+    with lockstep.guard(), mock.patch.object(Schedule, "_prepared", return_value=iter(())) as prepared:
         schedule = Run(model, rows, bl.Collator(objective=bl.Choices()), Options(), lockstep)._schedule  # noqa: SLF001
-        schedule.__class__ = Counting
         for window in schedule.windows():
             schedule.batches(window, None)
-    assert schedule.families is not None and sum(planned) == len(rows)
-    return time.perf_counter() - started
+    seconds, batches = time.perf_counter() - started, [own for call in prepared.call_args_list for own in call.args[1]]
+    assert schedule.families is not None and sum(map(len, batches)) == len(rows)
+    return seconds
 
 
 def planning(scale):
     model, number = load("distilgpt2")[0], math.ceil(PLANNED_ROWS * scale)
     print("\nPlanning rows of four choices, about 26 tokens each: reading, measuring, sorting and batching")
-    for form, convert in {"an Arrow table": lambda table: table, "a Python list": as_python}.items():
+    for form, convert in {"an Arrow table": lambda table: table, "a Python list": pa.Table.to_pylist}.items():
         few, many = (
             min(planning_seconds(model, rows) for _ in range(2))
             for rows in map(convert, map(choice_table, (number // 10, number)))

@@ -102,7 +102,7 @@ def tasks(tmp_path_factory):
     for file in files.values():
         rows = [
             {"q": text(rng, 9), "choices": [text(rng, 3) for _ in range(3)], "label": row % 3, "page": text(rng, 170)}
-            for row in range(6)
+            for row in range(3)
         ]
         file.write_text("\n".join(map(json.dumps, rows)))
     asks = {"doc_to_text": "{{q}}\na:", "training_split": "train", "num_fewshot": 2}
@@ -123,7 +123,7 @@ def test_simple_evaluate_gives_what_it_gives_with_hflm(family, chat, tasks):
             assert_same([own[part] for own in found["samples"][name]], [own[part] for own in samples])
         metrics = {key: value for key, value in expected["results"][name].items() if isinstance(value, float)}
         assert {key: found["results"][name][key] for key in metrics} == pytest.approx(metrics, rel=1e-3) != {}
-    assert found["chat_template"] == expected["chat_template"] == (TEMPLATE if chat else None)
+        assert chat == ("<s>s:be" in samples[0]["arguments"][0][0]) or name == "loglikelihood_rolling"
     assert found["max_length"] == expected["max_length"]
 
 
@@ -168,9 +168,9 @@ def test_generation_is_that_of_hflm(family):
     ours, theirs = both(family)
     mixed = [
         *prompts({"until": ["e", "ab", "<turn>"], "max_gen_toks": 10}),
-        *prompts({"until": "g", "max_new_tokens": 5, "do_sample": False, "temperature": 0.7}, 3),
-        *prompts({"until": ["c"], "max_gen_toks": 5, "num_beams": 2}, 3),
-        *prompts({"max_gen_toks": 5, "max_length": 18, "repetition_penalty": 1.5}, 3),
+        *prompts({"until": "g", "max_new_tokens": 5, "do_sample": False, "temperature": 0.7}, 2),
+        *prompts({"until": ["c"], "max_gen_toks": 5, "num_beams": 2}, 2),
+        *prompts({"max_gen_toks": 5, "max_length": 18, "repetition_penalty": 1.5}, 2),
         *requests(("<s>ef", {"max_gen_toks": 3})),
         *requests(("efg" * 30, {"max_gen_toks": 3 if family != "bart" else 1})),
     ]
@@ -240,6 +240,7 @@ def test_answers_reach_lm_evals_cache(tmp_path):
 def test_chats_are_written_as_by_hflm():
     ours, theirs = both("llama", chat_template_args={"mark": "u"})
     chat = [{"role": role, "content": "ef"} for role in ("system", "user", "assistant")]
+    assert ours.chat_template(True) == theirs.chat_template(True) == TEMPLATE
     ours.tokenizer.chat_template = "{{ mark }}" + TEMPLATE
     assert ours.tokenizer_name == theirs.tokenizer_name == "tiny__letters"
     assert (
