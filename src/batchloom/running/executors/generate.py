@@ -273,7 +273,7 @@ class Generate:
         return [
             ("alone", row)
             if room is not None and length > room
-            else ((by_length or length > below_switch) and length, holds_the_answer(batch) or prefix)
+            else ((by_length or length > below_switch) and length, holds_the_answer(batch) or prefix, self.room(length))
             for row, (length, prefix) in enumerate(zip(*lengths.values(), strict=True))
         ]
 
@@ -284,6 +284,7 @@ class Generate:
         inputs, stops, sampler = self.inputs(info, batch), self.stops(model), self.sampler(model)
         options, mask = self._call_options(info, sampler), None if info.is_encoder_decoder else batch.get(MASK)
         paddings = (mask.cumsum(1) == 0).sum(1).tolist() if torch.is_tensor(mask) else [0] * len(row_ids)
+        most = options["max_new_tokens"] = self.room(inputs[IDS].shape[1] - paddings[0] if IDS in inputs else 0)
         if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
             options["prefix_allowed_tokens_fn"] = lambda position, ids: allowed(0, ids[paddings[position] :])
         watcher, steps = Watcher(stops, paddings, self.wants_log_probs), list[torch.Tensor]()
@@ -305,10 +306,9 @@ class Generate:
 
         copies = len(made) // batch.num_rows
         made = made[:, self._prompt_width(info, inputs, made, copies) :]
-        if config_value(model, "model_type") == "whisper" and made.shape[1] < self.max_new_tokens and stops.ends:
+        if config_value(model, "model_type") == "whisper" and made.shape[1] < most and stops.ends:
             # It strips the end token and then pads with it, so the longest row alone would be without one.
             made = torch.nn.functional.pad(made, (0, 1), value=stops.ends[0])
-        most = self.room(int(inputs[IDS].shape[1]) - paddings[0]) if IDS in inputs else self.max_new_tokens
         rows = [watcher.completion(place // copies, own, most) for place, own in enumerate(made.tolist())]
         if self.logits is not None and steps and len(steps[0]) % len(row_ids) == 0:
             # Beams change places after the first step.
