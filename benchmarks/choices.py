@@ -29,7 +29,7 @@ from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.options import Options
 from batchloom.running.run import Run
 from benchmarks import harness
-from benchmarks.harness import public_data, race, report
+from benchmarks.harness import distinct_prefixes, public_data, race, report
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 # For each case: its title, how many questions are timed, and the target.
@@ -109,16 +109,6 @@ def beside_hflm(name, case, scale):
     print(f"  the log-probabilities differ by at most {differences[:, 0].max():.1e}")
     assert differences.max() <= 1e-3, "batchloom and HFLM disagree"
     report(f"{name}, {title}, beside HFLM", seconds[theirs] / seconds["batchloom"], at_least=target)
-
-
-def distinct_prefixes(sequences):
-    """Counted with a plain trie, apart from the code that is measured."""
-    nodes = {}
-    for sequence in sequences:
-        node = -1
-        for token in sequence:
-            node = nodes.setdefault((node, token), len(nodes))
-    return len(nodes)
 
 
 def tokens(name, scale):

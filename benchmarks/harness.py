@@ -107,6 +107,16 @@ def quickest(sizes, run):
     return min(sizes, key=seconds)
 
 
+def distinct_prefixes(sequences):
+    """Counted with a plain trie, apart from the code that is measured."""
+    nodes = {}
+    for sequence in sequences:
+        node = -1
+        for token in sequence:
+            node = nodes.setdefault((node, token), len(nodes))
+    return len(nodes)
+
+
 def peak_growth(prepare, *args, measure="VmRSS"):
     """How many MiB a fresh process grows, at its peak, while it runs the function that `prepare(*args)` returns."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -276,8 +276,11 @@ class HarnessModel(LM):  # type: ignore[misc]
         most = max(new_tokens(len(ids)) for ids in prompts)
         options = {"tokenizer": self.tokenizer, "seed": seed, "use_cache": True, **options}
         step = _GenerateUntil(most, stop=list(filter(None, until)), **options)
-        if step.copies(self.model) > 1:
-            step = _BeamsUntil(most, stopping_criteria=StoppingCriteriaList(), **options)
+        special_tokens = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        # `HFLM` overlooks stops among a decoder's first tokens. That shows where the text is not cut at them later.
+        is_uncut = self._think_end is not None or bool(({*until} - {end}) & {*special_tokens})
+        if step.copies(self.model) > 1 or (is_seq2seq and is_uncut):
+            step = _WithStockStops(most, stopping_criteria=StoppingCriteriaList(), **options)
             step.until = until
         step.new_tokens = new_tokens
         results = self._run([{IDS: ids} for ids in prompts], None, ["sequences"], step=step, share=self._share)
@@ -316,8 +319,8 @@ class _GenerateUntil(Generate):
         return self.new_tokens(prompt_length)
 
 
-class _BeamsUntil(_GenerateUntil):
-    """`HFLM` ends the whole search when its first beam has a stop string. With its criteria, rows run alone."""
+class _WithStockStops(_GenerateUntil):
+    """With `HFLM`'s own criteria, which end a search when its first beam has a stop string. Rows then run alone."""
 
     until: list[str]
 

@@ -22,7 +22,10 @@ LAUNCHED = "## Accelerate\n"
 
 
 def given(page):
-    tokenizer, is_language = word_tokenizer(), page.stem in ("language-models", "distributed", "CONTRIBUTING")
+    tokenizer, is_language = (
+        word_tokenizer(),
+        page.stem in ("language-models", "choices", "distributed", "CONTRIBUTING"),
+    )
     model = tiny("llama", "ForCausalLM") if is_language else tiny("bert", "ForSequenceClassification")
     model.config.max_position_embeddings = 128 if is_language else model.config.max_position_embeddings
     rows = token_rows(random_lengths(20), **({} if is_language else {"label": lambda rng, _: rng.randrange(2)}))

@@ -164,6 +164,7 @@ def test_a_pair_whose_last_token_is_past_the_switch_of_a_rotary_scaling():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore:with stopping_criteria, rows generate one at a time")
 def test_generation_is_that_of_hflm(family):
     ours, theirs = both(family)
     mixed = [
@@ -195,13 +196,12 @@ def test_a_model_without_an_end_token_stops_too():
     )
 
 
-def test_rows_generate_together_and_no_further_than_their_stop_strings():
-    model, tokenizer = make("llama")
-    rows, asked = [], prompts({"until": list("abcdefgh"), "max_gen_toks": 40})
-    with model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits))):
-        HarnessModel(model, tokenizer, check=False).generate_until(asked)
-    assert set(rows) == {len(asked)}
-    assert len(rows) < 10
+def test_rows_generate_together_from_one_copy_of_their_examples_and_no_further_than_their_stop_strings():
+    ours, theirs = both("llama")
+    options = {"until": list("abcdefgh"), "max_gen_toks": 20}
+    asked = requests(*(("efgh" * 9 + first + second, options) for first in "efgh" for second in "efghsu"))
+    counts = [fed_tokens(ours.model, lambda model=model: model.generate_until(asked)) for model in (ours, theirs)]
+    assert counts[0] < counts[1] / 2
 
 
 def test_repeats_are_sampled_apart_and_follow_torchs_seed():

@@ -47,9 +47,9 @@ MUTATIONS = {
         "running/test_outputs.py::test_hidden_states_and_attentions_have_each_rows_own_length",
     ),
     "trimming: a generated row loses its end token": (
-        "running/executors/generate.py",
-        "is_end.cumsum(1) - is_end.long() == 0",
-        "is_end.cumsum(1) == 0",
+        "running/executors/decode.py",
+        "Completion(torch.tensor(sequence.new),",
+        "Completion(torch.tensor(sequence.new[: -sequence.is_finished or None]),",
         "running/test_generate.py::test_each_row_generates_what_it_would_alone",
     ),
     "trimming: padding holds the next row's tokens": (

@@ -1,5 +1,6 @@
 """Real processes that are killed, interrupted, or run out of disk."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import batchloom as bl
@@ -108,9 +110,15 @@ def test_a_second_writer_is_refused_until_the_first_dies_even_if_its_workers_lin
     wait_for_a_shard(tmp_path)
     with pytest.raises(bl.BatchError, match="another run is writing"):
         evaluate(tmp_path, overwrite=True)
+    workers = psutil.Process(process.pid).children(recursive=True)
     process.kill()
     process.join()
-    assert len(evaluate(tmp_path)) == len(ROWS)
+    try:
+        assert len(evaluate(tmp_path)) == len(ROWS)
+    finally:
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
 
 
 def test_ctrl_c_says_how_to_resume(tmp_path):

@@ -188,7 +188,9 @@ def test_a_stop_string_ends_its_own_row_and_is_cut_from_the_text(family, share):
     model, tokenizer = generator(family), letters()
     whole = [alone(model, row) for row in ROWS]
     stop, shapes = tokenizer.decode(max(whole, key=len)[1:3]), passes_of(model)
-    results = run(model, ROWS, bl.Generate(12, stop=stop, tokenizer=tokenizer), [*KEEP, "text"], share=share, check=False)
+    results = run(
+        model, ROWS, bl.Generate(12, stop=stop, tokenizer=tokenizer), [*KEEP, "text"], share=share, check=False
+    )
     assert max(count for count, _ in shapes) > len(ROWS) / 2
     for row, tokens in zip(results, whole, strict=True):
         end = next((n for n in range(len(tokens) + 1) if stop in tokenizer.decode(tokens[:n])), None)

@@ -295,7 +295,7 @@ def test_a_function_of_allowed_tokens_sees_each_row_as_it_would_alone(options):
     model, options = tiny("gpt2", "ForCausalLM"), {**options, "prefix_allowed_tokens_fn": allowed}
     results = bl.evaluate(model, MIXED, step=bl.Generate(6, **options), keep="sequences")
     assert plain(results.column("sequences")) == [generated_alone(model, row, **options) for row in MIXED]
-    assert results.stats["batches"] == 1
+    assert results.stats["batching"] == ("padded" if "num_beams" in options else "continuous")
 
 
 def test_a_row_that_generates_past_a_rotary_switch_takes_no_other_with_it():

@@ -158,6 +158,7 @@ def test_sets_that_are_joined_without_any_field_of_one_entry_a_row():
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 2.0}], ids=str)
+@pytest.mark.filterwarnings("ignore:with repetition_penalty, rows generate only beside")
 def test_joined_patches_generate(options):
     model, rows, collator = vision_language()
     results = bl.evaluate(model, rows, collator, step=bl.Generate(4, **options), keep="sequences", batch_size=6)

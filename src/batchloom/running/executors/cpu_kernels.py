@@ -21,8 +21,12 @@ from torch.overrides import TorchFunctionMode
 
 from batchloom.core.model import is_transformers_model
 
-# Below these, oneDNN's rearranging of the weights costs more than it gains.
-_FEWEST_FEATURES, _FEWEST_POSITIONS = 256, 48
+# Below these nothing is gained. Weights that are stored transposed, as GPT-2's are, need more positions.
+_FEWEST_FEATURES, _FEWEST_POSITIONS, _FEWEST_IF_TRANSPOSED = 256, 2, 32
+# oneDNN rearranges the filter on every call. Up to so many positions, it is quicker for them to be the filter.
+_FEW_POSITIONS = 256
+# It changes nothing for a 1x1 filter, but without it torch uses oneDNN only where it has several threads.
+_DILATION = 2
 
 
 @functools.cache
@@ -43,7 +47,7 @@ def _pays(inputs: Any, weight: Any) -> bool:
         and weight.ndim == 2
         and min(weight.shape) >= _FEWEST_FEATURES
         and inputs.shape[-1:] == weight.shape[1:]
-        and inputs.numel() >= _FEWEST_POSITIONS * weight.shape[1]
+        and inputs.numel() >= weight.shape[1] * (_FEWEST_IF_TRANSPOSED if weight.stride(0) == 1 else _FEWEST_POSITIONS)
     )
 
 
@@ -56,12 +60,20 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     """`functional.linear`, by the quicker kernel."""
     if not (_pays(inputs, weight) and _applies()):
         return functional.linear(inputs, weight, bias)
-    image = inputs.contiguous().view(1, -1, 1, weight.shape[1]).permute(0, 3, 1, 2)
-    if weight.stride(0) == 1:  # Stored transposed, as GPT-2's are. Turning it round would cost more than is gained.
-        product = functional.conv_transpose2d(image, weight.T[:, :, None, None], bias)
+    rows, shape = inputs.contiguous().view(-1, weight.shape[1]), (*inputs.shape[:-1], len(weight))
+    if len(rows) <= _FEW_POSITIONS:
+        product = _convolved(weight, rows).T.contiguous().view(shape)
+        return product if bias is None else product.add_(bias)
+    return _convolved(rows, weight, bias).contiguous().view(shape)
+
+
+def _convolved(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    image = rows.view(1, len(rows), 1, -1).permute(0, 3, 1, 2)
+    if weight.stride(0) == 1:  # Turning it round would cost more than is gained.
+        product = functional.conv_transpose2d(image, weight.T[:, :, None, None], bias, dilation=_DILATION)
     else:
-        product = functional.conv2d(image, weight[:, :, None, None], bias)
-    return product.permute(0, 2, 3, 1).contiguous().view(*inputs.shape[:-1], len(weight))
+        product = functional.conv2d(image, weight[:, :, None, None], bias, dilation=_DILATION)
+    return product[0, :, :, 0].T
 
 
 class _QuickLinear(TorchFunctionMode):

@@ -379,9 +379,9 @@ class GenerateExecutor(ForwardExecutor):
         return list(zip(others, keys, strict=True))
 
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:
-        """Without the quick kernels: a step of decoding has too few positions to gain from them."""
         self.generate.logits = logits
-        return self.generate(self.model.model, batch.copy()), None
+        with self.kernels():
+            return self.generate(self.model.model, batch.copy()), None
 
     def rows_of(self, batch: PreparedBatch, positions: list[int], completions: list[list[Completion]]) -> Rows:
         """The results of some of a batch's rows, which were generated elsewhere."""
