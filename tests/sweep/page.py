@@ -35,7 +35,8 @@ def lower_rungs(outcomes):
     for outcome in outcomes:
         run = outcome.run.partition(",")[0]
         highest = run if run in ("shared", "packed") else "padded"
-        if outcome.verdict == RIGHT and outcome.rung not in (None, highest):
+        highest = "continuous" if (run, outcome.task) == ("generating", "causal") else highest
+        if outcome.verdict == RIGHT and outcome.rung not in (None, highest, "continuous"):
             models[run, outcome.rung].add(outcome.model)
     rows = [[run, rung, ", ".join(sorted(names))] for (run, rung), names in sorted(models.items())]
     return table(["Run", "Ended on", "Models"], rows) if rows else "No model ran on a lower rung."

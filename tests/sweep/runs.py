@@ -69,7 +69,7 @@ def sweep_model(task, name):
         outcome = partial(Outcome, name, task)
         outcomes = forward_runs(kind, model, outcome)
         if kind in ("causal", "seq2seq"):
-            outcomes += [*sharing_runs(kind, model, outcome), generating_run(kind, model, outcome)]
+            outcomes += [*sharing_runs(kind, model, outcome), *generating_runs(kind, model, outcome)]
         return outcomes
 
 
@@ -133,19 +133,27 @@ def sharing_runs(task, model, outcome):
     return outcomes
 
 
-def generating_run(task, model, outcome):
-    rows = [{"input_ids": row["input_ids"]} for row in make_rows(task, model)]
+def generating_runs(task, model, outcome):
+    rows = [row["input_ids"] for row in make_rows(task, model)]
+    yield generating_run(model, outcome, "generating", rows)
+    if task == "causal":  # Three slots, so that rows take the places of others.
+        rows = [max(rows, key=len)[:8] + row[:8] for row in rows[:5]]
+        yield generating_run(model, outcome, "generating, common prefix", rows, batch_size=3)
+
+
+def generating_run(model, outcome, name, prompts, **budget):
+    rows = [{"input_ids": ids} for ids in prompts]
     try:
         expected = generate_alone(model, rows)
     except Exception as error:
-        return outcome("generating", NOT_TESTABLE, f"Alone: {brief(error)}")
+        return outcome(name, NOT_TESTABLE, f"Alone: {brief(error)}")
 
     def run():
         collator = bl.Collator(pad_id=token_id(model, "pad_token_id"))
         step = bl.Generate(NEW_TOKENS, do_sample=False, num_beams=1)
-        return bl.evaluate(model, rows, collator, step=step, keep=["sequences"], progress=False)
+        return bl.evaluate(model, rows, collator, step=step, keep=["sequences"], progress=False, **budget)
 
-    return judge(outcome, "generating", run, partial(compare_tokens, expected))
+    return judge(outcome, name, run, partial(compare_tokens, expected))
 
 
 def judge(outcome, name, run, compare):
