@@ -1,4 +1,4 @@
-"""Shared prefixes on several ranks."""
+"""Shared prefixes and continuous decoding on several ranks."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 import batchloom as bl
 from tests.distributed.ranks import on_ranks
-from tests.support import assert_close, choice_rows, tiny
+from tests.support import assert_close, choice_rows, family_rows, plain, tiny
 
 CHOICES = bl.Collator(objective=bl.Choices())
 
@@ -43,3 +43,19 @@ def test_ranks_get_whole_families_and_the_scores_of_one_process(how, tmp_path):
         first, second = (seen for _, _, seen in found)
         assert sorted([len(first), len(second)]) == [3, 4]
         assert first.isdisjoint(second)
+
+
+def samples(rank, how, folder, **options):
+    model, rows = tiny("llama", "ForCausalLM"), family_rows(30)
+    if how == "one rank cannot" and rank:
+        model.register_forward_hook(lambda _, __, made: setattr(made, "logits", made.logits + 1))
+    step = bl.Generate(6, samples=2, do_sample=True, eos_token_id=list(range(2, 60, 5)))
+    data = iter(rows) if how == "stream" else rows
+    results = bl.evaluate(model, data, step=step, keep="sequences", out=folder, batch_size=3, **options)
+    return [plain(row["sequences"]) for row in results], results.stats["batching"]
+
+
+@pytest.mark.parametrize("how", ["list", "folder", "stream", "one rank cannot"])
+def test_ranks_draw_the_samples_that_the_stock_code_draws_in_one_process(how, tmp_path):
+    expected, _ = samples(0, "list", None, share=False)
+    assert on_ranks(2, samples, how, tmp_path if how == "folder" else None) == [(expected, "continuous")] * 2

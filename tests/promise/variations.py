@@ -100,8 +100,6 @@ class Varied(Evaluation):
             self.notices = f"{EXPECTED}|.*, so rows run "
         for attempt in self.attempts:
             attempt["collator"]["pack"] &= not self.leak and self.adapter != "prompt"  # Packing refuses such a model.
-            if self.leak or reads_last:  # Stored batches are replayed, and would differ under another rounding.
-                attempt["collator"]["multiple_of"] = self.attempts[0]["collator"]["multiple_of"]
             attempt["wrapper"] = None if self.adapter and attempt["wrapper"] == "fsdp" else attempt["wrapper"]
         self.told |= {"collator": self.style, "adapter": self.adapter, "leak": self.leak}
 

@@ -125,6 +125,14 @@ def test_results_that_depend_on_their_batch_resume_unchecked(tmp_path, step, kee
     assert torch.equal(again.padded(keep), first)
 
 
+def test_rows_of_a_model_that_sees_its_padding_resume_under_another_multiple(tmp_path):
+    model, rows = Pooler(), token_rows([5] * 6)
+    first = bl.evaluate(model, rows, step=mean_over_padding, keep="logits", out=tmp_path).padded("logits")
+    again = bl.evaluate(model, rows, bl.Collator(multiple_of=4), step=mean_over_padding, keep="logits", out=tmp_path)
+    assert again.stats["resumed_rows"] == len(rows)
+    assert torch.equal(again.padded("logits"), first)
+
+
 def test_each_stored_batch_is_held_to_the_last_bit_only_on_the_machine_that_made_it(tmp_path, monkeypatch):
     def run(machine, rounding):
         monkeypatch.setattr(fingerprint, "_machine", lambda _: machine)

@@ -131,6 +131,8 @@ class _Replay:
                 continue
             again = again or _values(_run(self._ladder, batch))
             if gap > 8 * max(difference(found.get(at), again.get(at)) for at in {key, *found} if at[0] == path):
+                if self._is_right_alone(expected, batch, skipped):
+                    break
                 where = "" if row is None else f" of {dataset_row(row)}"
                 raise another_evaluation(
                     self._sink.folder,
@@ -144,6 +146,12 @@ class _Replay:
                     warn(f"{name_of(path)!r} is random, so it cannot be compared with the rows in {self._sink.folder}.")
                 self._random.add(path)
         self.discrete |= discrete - skipped - self._random
+
+    def _is_right_alone(self, expected: Values, batch: PreparedBatch, skipped: set[Path]) -> bool:
+        """Under another `multiple_of`, a batch may have padding that it did not have, and the model may see that."""
+        found = _values([rows for at in range(len(batch)) for rows in _run(self._ladder, batch.unpadded([at]))])
+        keys = (key for key in expected.keys() | found.keys() if key[0] not in skipped)
+        return all(difference(found.get(key), expected.get(key)) <= tolerance(False) for key in keys)
 
 
 def _run(ladder: Ladder, batch: PreparedBatch) -> list[Rows]:
