@@ -19,7 +19,6 @@ from batchloom.batching.field import Field
 from batchloom.cli.exits import ModelError, OutputError
 from batchloom.cli.pages import write_evaluation_page
 from batchloom.cli.rows import Spool, carried_columns, fill, listing_columns
-from batchloom.cli.settings import attach_settings
 from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Row, Setup, Task
 from batchloom.cli.tasks.selection import choose_task, make_task
 from batchloom.cli.terminal import is_first_rank, note, print_report
@@ -27,6 +26,7 @@ from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import BatchError
 from batchloom.results.results import Results
 from batchloom.running.api import evaluate
+from batchloom.running.output.fingerprint import command_settings
 
 _MEMORY_LIMIT = 32 * 2**20
 
@@ -47,8 +47,8 @@ def run_job(setup: Setup, out: Path | None, report: Path | None, as_json: bool) 
         keep = list(dict.fromkeys([*carried, *task.stored, *task.outputs, *keep, *asked]))
     with closing(Spool()) as spool:
         fill(spool, task, carried)
-        with process_group(device), listing_columns(table, asked), in_command_terms(spool.where):
-            attach_settings(model, {"task": name, **task.settings()}, out, options.overwrite)
+        settings = command_settings({"task": name, **task.settings()})
+        with process_group(device), listing_columns(table, asked), in_command_terms(spool.where), settings:
             results = _run(task, model, spool, [*carried, *task.notes], keep, out)
         task.conclude(results)
         summary = {**_summary(task, results), "task": name, "model": checkpoint.name}

@@ -10,6 +10,8 @@ import hashlib
 import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,20 @@ from batchloom.running.output import version_1
 
 # What stands in the settings for a value that JSON cannot hold.
 _OBJECT = "an object"
+_COMMAND: ContextVar[Mapping[str, Any] | None] = ContextVar("command", default=None)
+
+
+@contextmanager
+def command_settings(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Runs inside are known by these too: what a command has decided that no option of `evaluate` shows.
+
+    Computing a few stored rows again would not show a change that touches only others, such as a rare class's new name.
+    """
+    token = _COMMAND.set(settings)
+    try:
+        yield
+    finally:
+        _COMMAND.reset(token)
 
 
 def another_evaluation(folder: Path, how: str) -> BatchError:
@@ -85,6 +101,7 @@ class RunFingerprint(Fingerprint):
         if not theirs.get("settings" if manifest.version > 1 else "options"):
             super().require_same(manifest, folder)
         if manifest.version == 1:
+            _require_same_classes(str(theirs["options"].get("step")), folder)
             theirs = version_1.upgrade(theirs, ours)
             ours["weights"] = self._weights_1 or version_1.digest_weights(self._executor) or theirs["weights"]
         differences = [
@@ -102,6 +119,13 @@ class RunFingerprint(Fingerprint):
             differences.append(f"the batches, on which its loss depends ({size} without {option('max_tokens')})")
         if differences:
             raise another_evaluation(folder, f". It differs in {', and in '.join(differences)}.")
+
+
+def _require_same_classes(step: str, folder: Path) -> None:
+    """Of a command's settings, version 1 has only the classes, in the text of its step."""
+    classes = (_COMMAND.get() or {}).get("classes")
+    if classes is not None and "'names': " in step and f"'names': {classes!r}" not in step:
+        raise another_evaluation(folder, ". It differs in the names of the classes, which --label-map sets.")
 
 
 def _changes(theirs: Any, ours: Any, absent_differs: bool, name: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -128,6 +152,7 @@ def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
         "predictions": options.predictions,
         "targets": options.targets,
         "adapters": _adapters(executor.model.model),
+        "command": _COMMAND.get(),
     }
     if isinstance(own := collator.collate, Collator):
         objective, defaults = own.objective, dataclasses.asdict(DEFAULT_FIELD)
