@@ -306,7 +306,7 @@ def test_texts_with_a_list_beside_them_stay_texts(causal, tmp_path):
         (["--shots-from", "other.csv"], 2, "--shots N"),
         (["--shots", 1, "--shots-from", "absent.csv"], 3, "absent.csv is not there"),
         (["--choices", "answers"], 3, "no column 'answers'"),
-        (["--task", "causal", "--shots", 1], 2, "it is for --task choice"),
+        (["--task", "causal", "--shots", 1], 2, "it is for --task generate or choice"),
         (["--task", "choice", "--num-beams", 2], 2, "it is for --task generate"),
         (["--max-length", 2], 3, "Raise --max-length,"),
     ],

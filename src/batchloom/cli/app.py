@@ -63,6 +63,7 @@ def batchloom(
         "evaluate distilbert/distilgpt2 book.txt --json",
         r"evaluate MODEL quiz.jsonl --task choice --prompt 'Q: {question}\nA:' --shots 5",
         "evaluate google/flan-t5-small qa.jsonl --prompt 'Answer: {question}'",
+        "evaluate MODEL gsm8k.jsonl --numeric --shots 3 --samples 8 --temperature 0.7",
     ),
 )
 @with_dialect

@@ -32,7 +32,7 @@ from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import RowError
 from batchloom.cli.models import Checkpoint, Weightless
-from batchloom.cli.options import CHOICE_FLAGS, CheckOptions, Options
+from batchloom.cli.options import SHOT_FLAGS, CheckOptions, Options
 from batchloom.cli.tasks.base import INPUT_NAMES, Notice, Notices, Row, Setup, encode_rows, token_rows
 from batchloom.cli.tasks.labels import no_label
 from batchloom.cli.tasks.questions import Questions, is_quiz, usual_choices
@@ -282,7 +282,7 @@ class TextRows:
 
 def _models_task(table: Table, dialect: Dialect, given: CheckOptions, model: str) -> Any:
     checkpoint = Weightless(model, given.trust_remote_code, given.tokenizer)
-    flags = ("task", "text", "label", "label_map", "prompt", *CHOICE_FLAGS)
+    flags = ("task", "text", "label", "label_map", "prompt", "choices", *SHOT_FLAGS)
     setup = Setup(checkpoint, table, Options(**{flag: getattr(given, flag) for flag in flags}), True, dialect)
     name = choose_task(setup)
     task = None

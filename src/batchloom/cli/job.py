@@ -16,6 +16,7 @@ import typer
 from batchloom.batching.collator import Collator
 from batchloom.batching.column import collecting_rounded_fields
 from batchloom.batching.field import Field
+from batchloom.cli.amend import amend
 from batchloom.cli.exits import ModelError, OutputError
 from batchloom.cli.pages import write_evaluation_page
 from batchloom.cli.rows import Spool, carried_columns, fill, listing_columns
@@ -50,11 +51,16 @@ def run_job(setup: Setup, out: Path | None, report: Path | None, as_json: bool) 
         settings = command_settings({"task": name, **task.settings()})
         with process_group(device), listing_columns(table, asked), in_command_terms(spool.where), settings:
             results = _run(task, model, spool, [*carried, *task.notes], keep, out)
+        if not is_first_rank():
+            return
+        if out is not None and task.derived:
+            with in_command_terms():
+                results = amend(out.absolute(), task.derived, task.derive, functools.partial(_score, task, spool))
         task.conclude(results)
         summary = {**_summary(task, results), "task": name, "model": checkpoint.name}
         summary |= {} if out is None else {"out": str(out), "stored": results.names}
         print_report(summary, as_json)  # First, so that a report that cannot be written does not cost the figures.
-        if report is not None and is_first_rank():
+        if report is not None:
             texts = [field for field, column in carried.items() if column in task.texts]
             try:
                 write_evaluation_page(report, summary, task, spool, results, texts)
@@ -70,9 +76,11 @@ def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str]
 
     def metric(name: str, results: Results) -> float:
         if not scores:
-            scores.update(task.score(zip(spool, _only(results, task.scored), strict=True)))
+            scores.update(_score(task, spool, results))
         return scores[name]
 
+    # A folder's metrics must agree with its derived columns, so `amend` writes both.
+    names = task.metrics if task.scores and (out is None or not task.derived) else ()
     collator = Collator(task.tokenizer, fields=dict.fromkeys(notes, Field(meta=True)), objective=task.objective)
     chosen: dict[str, Any] = {"max_tokens": options.max_tokens, "batch_size": options.batch_size}
     chosen |= {"lengths": spool.lengths} | task.run_options(model, keep)
@@ -81,12 +89,16 @@ def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str]
         spool,
         collator,
         keep=keep,
-        metrics={name: functools.partial(metric, name) for name in (task.metrics if task.scores else ())},
+        metrics={name: functools.partial(metric, name) for name in names},
         out=out,
         overwrite=options.overwrite,
         memory_limit=_MEMORY_LIMIT,
         **chosen,
     )
+
+
+def _score(task: Task, spool: Spool, results: Results) -> dict[str, float]:
+    return task.score(zip(spool, _only(results, task.scored), strict=True)) if task.scores else {}
 
 
 def _only(results: Results, names: tuple[str, ...]) -> Iterator[Row]:

@@ -23,9 +23,10 @@ class TaskSpec(NamedTuple):
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _GENERATING = (*_CAUSAL, "ForConditionalGeneration")
-_PROMPT_FLAGS = ("prompt", "chat", "system")
-GENERATION_FLAGS = (*_PROMPT_FLAGS, "max_new_tokens", "num_beams", "temperature", "answer")
-CHOICE_FLAGS = ("choices", "shots", "shots_from")
+SHOT_FLAGS = ("shots", "shots_from")
+_PROMPT_FLAGS = ("prompt", "chat", "system", *SHOT_FLAGS)
+_DECODING_FLAGS = ("max_new_tokens", "stop", "num_beams", "temperature", "top_p", "samples")
+GENERATION_FLAGS = (*_PROMPT_FLAGS, *_DECODING_FLAGS, "answer", "numeric")
 
 TASKS = {
     "classify": TaskSpec("a sequence classifier", ("ForSequenceClassification",), ("label_map",)),
@@ -40,7 +41,7 @@ TASKS = {
     "choice": TaskSpec(
         "a model that scores choices",
         (*_GENERATING, "ForMultipleChoice"),
-        (*_PROMPT_FLAGS, *CHOICE_FLAGS, "label_map"),
+        (*_PROMPT_FLAGS, "choices", "label_map"),
     ),
     "embed": TaskSpec("an encoder", (), ("pooling", "normalize")),
 }
@@ -105,15 +106,21 @@ class Options:
     prompt: Annotated[str | None, _prompting("A template that names columns: 'Q: {question} A:'.", "TEXT")] = None
     chat: Annotated[bool | None, _prompting("Use the chat template, as generate does by default.")] = None
     system: Annotated[str | None, _prompting("A system message for the chat template.", "TEXT")] = None
+    shots: Annotated[int | None, _prompting("Put N solved examples before each prompt.", "N", min=0)] = None
+    shots_from: Annotated[str | None, _prompting("Their file. By default DATA's first rows.", "FILE")] = None
 
     max_new_tokens: Annotated[int | None, _generating("The longest answer. By default 128.", "N", min=1)] = None
+    stop: Annotated[list[str] | None, _generating(r"End an answer at this text, as in '\n\n'. Repeatable.", "TEXT")] = (
+        None
+    )
     num_beams: Annotated[int | None, _generating("Search with N beams.", "N", min=1)] = None
     temperature: Annotated[float | None, _generating("Sample at this temperature.", "X", min=0)] = None
+    top_p: Annotated[float | None, _generating("Sample from the likeliest tokens that add up to X.", "X")] = None
+    samples: Annotated[int | None, _generating("Sample N answers a row, for pass@k and a vote.", "N", min=1)] = None
     answer: Annotated[str | None, _generating("Exact match compares this pattern's last match.", "REGEX")] = None
+    numeric: Annotated[bool | None, _generating("Compare each text's final number.", None, "--numeric")] = None
 
     choices: Annotated[list[str] | None, _choosing("The column of choices, or each choice's.", "COLUMN")] = None
-    shots: Annotated[int | None, _choosing("Put N solved examples before each prompt.", "N", min=0)] = None
-    shots_from: Annotated[str | None, _choosing("Their file. By default DATA's first rows.", "FILE")] = None
 
     pooling: Annotated[Pooling | None, _embedding("mean, cls, max, last, or none for each token's.", "HOW")] = None
     normalize: Annotated[bool | None, _embedding("Scale each vector to length 1.")] = None

@@ -75,7 +75,7 @@ class Spool:
 
 def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
     """The columns that the results carry, by the name that they get there; and the outputs that `--keep` names."""
-    table, taken = task.table, {*_MODELS_OWN, *task.outputs, *task.notes}
+    table, taken = task.table, {*_MODELS_OWN, *task.outputs, *task.derived, *task.notes}
     asked = task.options.keep or []
     kept = [name for name in asked if table.has(name) or table.reaches(name)]
     # Only a run shows all of a model's outputs, but a typo in a column's name need not wait for one.
@@ -92,7 +92,7 @@ def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
         while name.partition(".")[0] in taken or name in carried or (name != column and name in table.columns):
             name = f"input_{name}"
         carried[name] = column
-    return carried, [name for name in asked if name not in kept]
+    return carried, [name for name in asked if name not in (*kept, *task.derived)]
 
 
 @contextmanager

@@ -58,6 +58,7 @@ def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     lines |= {
         name.replace("_", " "): f"{report[name]:,}" for name in ("skipped_rows", "truncated_rows") if report.get(name)
     }
+    lines |= {"rows at the token limit": f"{report['unfinished_rows']:,}"} if report.get("unfinished_rows") else {}
     lines |= {name: f"{value:.4f}" for name, value in report["metrics"].items()}
     lines |= {"rows a second": f"{report['rows_per_second']:,.{int(report['rows_per_second'] < 10)}f}"}
     lines |= {"padding": f"{report['padding']:.1%}"}

@@ -104,6 +104,7 @@ class Task(ABC):
         texts, label: The chosen columns.
         outputs: What `--out` stores of the model's answers.
         scored: The outputs that `score` and `judge` read.
+        derived: The names that `derive` may give. `--out` gets them when the run has ended.
         notes: Fields of the encoded rows that are not for the model. Those in `stored` go to `--out` too.
         metrics: The names of what `score` returns. The loss comes from `evaluate` itself.
         facts: More keys for `--json`.
@@ -118,6 +119,7 @@ class Task(ABC):
     label: str | None = None
     outputs: tuple[str, ...]
     scored: tuple[str, ...] = ()
+    derived: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
@@ -205,6 +207,10 @@ class Task(ABC):
 
     def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
         """The metrics, from one pass over each encoded row beside its results."""
+        return {}
+
+    def derive(self, stored: Row) -> Row:
+        """What follows from a row's `outputs` and `stored` fields, by flags that a resumed run may change."""
         return {}
 
     def conclude(self, results: Results) -> None:  # noqa: B027

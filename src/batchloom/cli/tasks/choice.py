@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,18 +12,17 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS
 from batchloom.batching.objectives.choices import Choices
 from batchloom.cli.columns import text_problem
-from batchloom.cli.data.sources import open_table
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import RowError
 from batchloom.cli.options import flag_of
-from batchloom.cli.tasks.base import SKIPPED, Notice, Row, Setup, Task, Verdict, reading_step
+from batchloom.cli.tasks.base import Row, Setup, Task, Verdict, reading_step
 from batchloom.cli.tasks.causal import computed_tokens, require_causal
 from batchloom.cli.tasks.prompts import wants_chat
 from batchloom.cli.tasks.questions import Questions
+from batchloom.cli.tasks.shots import Shots, Solved
 from batchloom.cli.wording import naming_rows
-from batchloom.core.errors import BatchError, count
-from batchloom.text.examples import LABEL, Example, read_example
-from batchloom.text.messages import ASSISTANT, Message, content_text
+from batchloom.text.examples import LABEL, read_example
+from batchloom.text.messages import content_text
 
 
 class ChoiceTask(Task):
@@ -79,33 +76,23 @@ class ByLikelihood(ChoiceTask):
         self._is_seq2seq = getattr(self.checkpoint.config, "is_encoder_decoder", False)
         self.head = "ForSeq2SeqLM" if self._is_seq2seq else "ForCausalLM"
         self.stored = ("choices", LABEL) if self.scores else ("choices",)
-        if options.shots_from is not None and options.shots is None:
-            raise typer.BadParameter("say how many examples with --shots N.", param_hint="--shots-from")
-        self._source = _open_examples(setup) if options.shots else self.table
-        self._examples: list[Example] = []
-        self._asked: list[tuple[Any, Any]] = []
-        if options.shots:
-            self._read_examples(options.shots)
-
-    def _read_examples(self, shots: int) -> None:
-        if self.questions.prompts is None:
+        if options.shots and self.questions.prompts is None:
             raise typer.BadParameter("the rows have no prompt to put examples before.", param_hint="--shots")
-        if shots > (most := len(self._source) - (self._source is self.table)):
-            problem = f"--shots {shots} is too many: {self._source.name} can give {count(most, 'example')}."
-            raise BatchError(f"{problem} Lower it, or name a longer file with --shots-from.")
-        questions = Questions(self._source, self.options, True, self.questions.is_chat)
-        for whole in self._source.blocks():
-            block = whole.cut(0, shots - len(self._examples))
+        self._shots = Shots(setup, self._examples_of)
+
+    def _examples_of(self, table: Table) -> Callable[[Block], Iterator[Solved]]:
+        questions = Questions(table, self.options, True, self.questions.is_chat)
+
+        def read(block: Block) -> Iterator[Solved]:
             for position, row in enumerate(questions.rows(block)):
                 with naming_rows(block, questions.fields, position):
-                    self._examples.append(read_example(row, block.arrow is not None))
-                self._asked.append((row["prompt"], row["choices"]))
-            if len(self._examples) == shots:
-                return
+                    example = read_example(row, block.arrow is not None)
+                yield Solved(example.prompt, example.answers[example.label or 0][1], (row["prompt"], row["choices"]))
+
+        return read
 
     def describe(self) -> str:
-        shots = f"; after the first {count(len(self._examples), 'row')} of {self._source.name}, solved"
-        return super().describe() + shots * bool(self._examples) + "; with the chat template" * self.questions.is_chat
+        return super().describe() + self._shots.describe() + "; with the chat template" * self.questions.is_chat
 
     def settings(self) -> Row:
         options = self.options
@@ -120,31 +107,16 @@ class ByLikelihood(ChoiceTask):
         given = self.questions.rows(block)
         prompted = [{**row, "prompt": self._after_examples(row["prompt"])} for row in given]
         made = self.encode_rows(block, prompted, self.questions.fields)
-        rows: list[Row | None] = [{**own, "choices": row["choices"]} for own, row in zip(made, given, strict=True)]
-        for position in (at for at, row in enumerate(given) if (row["prompt"], row["choices"]) in self._asked):
-            if self._source is self.table:
-                self.notices.add(Notice(SKIPPED, "skipped", "that --shots gives as examples"), block, position)
-                rows[position] = None
-            else:
-                self.notices.add(Notice("given away", "the examples give away the answer to"), block, position)
-        return rows
+        return [
+            None
+            if self._shots.skips((row["prompt"], row["choices"]), self.notices, block, position)
+            else {**own, "choices": row["choices"]}
+            for position, (own, row) in enumerate(zip(made, given, strict=True))
+        ]
 
     def _after_examples(self, prompt: Any) -> Any:
-        """As text, in lm-eval's layout. In a chat, each example is a turn of the user and one of the assistant."""
-        solved = [(example.prompt, example.answers[example.label or 0][1]) for example in self._examples]
-        if prompt is None or self.questions.prompts is None:
-            return prompt
-        if all(isinstance(asked, str) for asked in [prompt, *(asked for asked, _ in solved)]):
-            return "".join(f"{asked} {answer}\n\n" for asked, answer in solved) + prompt
-        turns = [turn for asked, answer in solved for turn in (*_turns(asked, "user"), *_turns(answer, ASSISTANT))]
-        own = _turns(prompt, "user")
-        start = int(own[0]["role"] == "system")
-        return [
-            *self.questions.prompts.system,
-            *own[:start],
-            *(turn for turn in turns if turn["role"] != "system"),
-            *own[start:],
-        ]
+        prompts = self.questions.prompts
+        return prompt if prompt is None or prompts is None else self._shots.before(prompt, prompts.system)
 
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         if not self._is_seq2seq:
@@ -152,20 +124,7 @@ class ByLikelihood(ChoiceTask):
         return {"lengths": None}
 
     def figures(self, stats: Row) -> Row:
-        return computed_tokens(stats) | {"tokens": stats["tokens"], "shots": len(self._examples)}
-
-
-def _turns(said: Any, role: str) -> list[Message]:
-    return [{"role": role, "content": said}] if isinstance(said, str) else list(said)
-
-
-def _open_examples(setup: Setup) -> Table:
-    """With `--split`, a data set's examples come from its split `train`."""
-    if (name := setup.options.shots_from) is None:
-        return setup.table
-    if os.path.isfile(name):  # noqa: PTH113 (Path raises for a name that is too long)
-        return open_table([name], replace(setup.dialect, split=None, subset=None))
-    return open_table([name], replace(setup.dialect, split=setup.dialect.split and "train"))
+        return computed_tokens(stats) | {"tokens": stats["tokens"], "shots": len(self._shots)}
 
 
 class ByHead(ChoiceTask):

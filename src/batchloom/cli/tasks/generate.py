@@ -6,81 +6,92 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from decimal import Decimal
+from types import MappingProxyType
 from typing import Any
 
 import torch
 import typer
 
 from batchloom.batching.batch import Batch
-from batchloom.cli.columns import TEXTS, text_problem
-from batchloom.cli.data.names import how_to_fix
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import RowError
 from batchloom.cli.models import token_limit
+from batchloom.cli.options import Options
+from batchloom.cli.tasks.answers import Grader, has_marked_number, majority, pass_at, usual_ks
 from batchloom.cli.tasks.base import Notice, Row, Setup, Task, Verdict
-from batchloom.cli.tasks.prompts import Prompts, wants_chat
+from batchloom.cli.tasks.exercises import Exercises, listed
+from batchloom.cli.tasks.prompts import wants_chat
+from batchloom.cli.tasks.shots import Shots
 from batchloom.cli.terminal import warning
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import context_length
 from batchloom.results.results import Results
+from batchloom.running.executors.completions import Completion
 from batchloom.running.executors.generate import Generate
 from batchloom.text.chat import Chats
-from batchloom.text.messages import ASSISTANT
 
-_PROMPT_COLUMNS = (*TEXTS, "prompt", "question", "instruction", "input", "source", "article", "messages")
-_REFERENCES = (
-    "answer",
-    "answers",
-    "reference",
-    "references",
-    "target",
-    "summary",
-    "highlights",
-    "output",
-    "response",
-    "completion",
-    "translation",
-    "label",
-)
 _ROUGES = ("rouge1", "rouge2", "rougeL")
 _NEW_TOKENS = 128
-# Not a part of a version such as 1.2.3.
-_NUMBER = re.compile(r"(?<![\d.])(?:(?<!\w)[-+\u2212])?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|(?<!\w)\.\d+)(?!\.?\d)")
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", r"\\": "\\"}
 
 
 class Answering(Generate):
     """`Generate`, with its text under a name that a file's own `text` column does not hide."""
 
-    axes: Any = dict.fromkeys(("sequences", "prediction", "finished"), ("row",))
+    axes = MappingProxyType({**Generate.axes, "prediction": ("row",)})
 
-    def __call__(self, model: Any, batch: Batch) -> dict[str, list[Any]]:
-        made, ends = super().__call__(model, batch), self.setting(model, "eos_token_id")
-        ends = ends if isinstance(ends, (list, tuple)) else [ends]
-        finished = [len(ids) < self.max_new_tokens or int(ids[-1]) in ends for ids in made["sequences"]]
-        return {"sequences": made["sequences"], "prediction": made["text"], "finished": finished}
+    def outputs(self, model: Any, batch: Batch, completions: list[list[Completion]]) -> dict[str, list[Any]]:
+        made = super().outputs(model, batch, completions)
+        made["prediction"] = made.pop("text")
+        return made
+
+
+def _decoding(options: Options) -> dict[str, Any]:
+    """The arguments of `Generate` that the flags call for."""
+    samples, temperature = options.samples or 1, options.temperature
+    if options.top_p is not None and not 0 < options.top_p <= 1:
+        raise typer.BadParameter(f"expected above 0 and at most 1, but found {options.top_p}.", param_hint="--top-p")
+    if not temperature and (samples > 1 or options.top_p is not None):
+        problem = "nothing is sampled without a temperature above 0. Add one, such as --temperature 0.7."
+        raise typer.BadParameter(problem, param_hint="--samples" if samples > 1 else "--top-p")
+    if "" in (options.stop or ()):
+        raise typer.BadParameter(r"it is empty. For a new line, write '\n' in quotes.", param_hint="--stop")
+    stops = {re.sub(r"\\[ntr\\]", lambda match: _ESCAPES[match[0]], text) for text in options.stop or ()}
+    given = {"temperature": temperature, "top_p": options.top_p, "num_beams": options.num_beams}
+    settings = {"do_sample": bool(temperature), "num_return_sequences": 1, "stop": sorted(stops), "samples": samples}
+    return settings | {name: value for name, value in given.items() if value}
 
 
 class GenerateTask(Task):
     outputs = scored = ("prediction", "finished")
-    metrics, worst = ("exact_match", *_ROUGES, "bleu"), "The rows with the lowest ROUGE-L."
+    derived = ("extracted_answer", "is_correct", "majority_answer", "majority_is_correct")
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         options, self._is_seq2seq = self.options, getattr(self.checkpoint.config, "is_encoder_decoder", False)
         self.head = "ForSeq2SeqLM" if self._is_seq2seq else "ForCausalLM"
-        self.label = self.choose_label(_REFERENCES)
+        self._decoding, self._samples = _decoding(options), options.samples or 1
         self._is_chat, self._chats = wants_chat(options, self.tokenizer, by_default=True), Chats(self.tokenizer)
-        self._prompts = Prompts(self.table, options, self.label, _PROMPT_COLUMNS)
-        self.texts = self._prompts.columns
+        self._exercises = Exercises(self.table, options, self.scores, self._is_chat)
+        self.texts, self.label = self._exercises.prompts.columns, self._exercises.label
+        self._shots = Shots(setup, lambda table: Exercises(table, options, True, self._is_chat).solved)
         self.notes = self.stored = ("reference",) if self.scores else ()
         try:
-            self._answer = None if options.answer is None else re.compile(options.answer)
+            pattern = None if options.answer is None else re.compile(options.answer)
         except re.error as error:
             raise typer.BadParameter(f"it is no regular expression: {error}.", param_hint="--answer") from None
+        self._grader = Grader(pattern, bool(options.numeric))
+        self._ks = {f"pass@{k}": k for k in usual_ks(self._samples) if self._samples > 1}
+        self.metrics = ("exact_match", *self._ks, *["majority_vote"] * bool(self._ks), *_ROUGES, "bleu")
+        self.worst = f"The rows with {'the fewest right answers, and then ' * self._grader.extracts}the lowest ROUGE-L."
 
     def describe(self) -> str:
-        return super().describe() + ("; with the chat template" if self._is_chat else "")
+        chosen = super().describe()
+        if self._exercises.uses_turns:
+            otherwise = f", or else from {self.label!r}" if self.label else ""
+            chosen = f"text from {self.texts[0]!r}, labels from the assistant's last turn{otherwise}"
+        stops = f"; stopping at {' or '.join(map(repr, self._decoding['stop']))}" if self.options.stop else ""
+        return chosen + self._shots.describe() + "; with the chat template" * self._is_chat + stops
 
     def how_to_use(self, unused: str) -> str:
         return f"To include it, pass a template such as --prompt '{{{unused}}}\\n{{{self.texts[0]}}}'."
@@ -96,102 +107,115 @@ class GenerateTask(Task):
             self.tokenizer.truncation_side = "left"
         return model
 
-    def _chat_prompts(self, block: Block) -> list[str]:
-        prompts = []
-        for position, messages in enumerate(self._prompts.chats(block)):
-            try:
-                if messages[-1]["role"] == ASSISTANT:
-                    raise BatchError("the messages end with the assistant's. Move it to a column of its own.")
-                prompts.append(self._chats.prompt(self._prompts.system + messages))
-            except BatchError as error:
-                raise RowError(block.where(position), error.problem) from None
-        return prompts
-
     def settings(self) -> Row:
-        """Not `--answer`, which changes a metric and no stored value."""
-        return {"prompt": self.options.prompt, "chat": self._is_chat, "system": self.options.system}
+        """Not `--answer` or `--numeric`: what follows from them is worked out again from the stored texts."""
+        options = self.options
+        return {"prompt": options.prompt, "shots": len(self._shots), "chat": self._is_chat, "system": options.system}
 
-    def encode(self, block: Block) -> list[Row]:
+    def encode(self, block: Block) -> list[Row | None]:
+        given = list(self._exercises.rows(block))
+        texts = [self._whole_prompt(prompt, block, position) for position, (prompt, *_) in enumerate(given)]
         # A chat template has written the special tokens already.
         options = {"add_special_tokens": not self._is_chat, "return_token_type_ids": False}
-        rows = self.encode_texts(
-            block, self._chat_prompts(block) if self._is_chat else self._prompts.texts(block), **options
-        )
-        for position, cell in enumerate(block.column(self.label) if self.scores and self.label else ()):
-            several = isinstance(cell, list)
-            texts = [str(item) if isinstance(item, (int, float)) else item for item in (cell if several else [cell])]
-            if found := next(filter(None, map(text_problem, texts or [None])), None):
-                fix = how_to_fix(self.label or "", cell, "--label")
-                problem = f"expected an answer in {self.label!r}, but found {found}. {fix}"
-                raise RowError(block.where(position), problem, self.label)
-            if not any(text.strip() for text in texts):
-                self.notices.add(Notice.empty("no answer", self.label or ""), block, position)
-            if self._answer is not None and not any(map(self._answer.search, texts)):
-                notice = Notice("no match", f"--answer finds nothing in {self.label!r} in", column=self.label)
-                self.notices.add(notice, block, position)
-            rows[position]["reference"] = texts if several else texts[0]
+        rows: list[Any] = self.encode_texts(block, texts, **options)
+        for position, (prompt, reference, column) in enumerate(given):
+            if self._shots.skips(prompt, self.notices, block, position):
+                rows[position] = None
+            elif self.scores:
+                self._check_references(listed(reference), column or "", block, position)
+                rows[position]["reference"] = reference
         return rows
 
+    def _whole_prompt(self, prompt: Any, block: Block, position: int) -> str:
+        whole = self._shots.before(prompt, self._exercises.prompts.system)
+        try:
+            return self._chats.prompt(whole) if self._is_chat else str(whole)
+        except BatchError as error:
+            raise RowError(block.where(position), error.problem) from None
+
+    def _check_references(self, texts: list[str], column: str, block: Block, position: int) -> None:
+        if not any(text.strip() for text in texts):
+            self.notices.add(Notice.empty("no answer", column), block, position)
+        if not self._grader.expected(texts):
+            if self._grader.is_numeric:
+                problem = f"--numeric needs a number in {column!r}, but found {repr(texts[0])[:60]}. Fix the row."
+                raise RowError(block.where(position), problem, column)
+            notice = Notice("no match", f"--answer finds nothing in {column!r} in", column=column)
+            self.notices.add(notice, block, position)
+
+    def warn(self) -> None:
+        super().warn()
+        if self._shots and not (self._is_chat or self._is_seq2seq or self.options.stop):
+            warning("after its answer the model may make up more examples. Give --stop the text that starts one.")
+
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
-        options = self.options
-        settings: dict[str, Any] = {"do_sample": bool(options.temperature), "num_return_sequences": 1}
-        settings |= {"temperature": options.temperature} if options.temperature else {}
-        settings |= {"num_beams": options.num_beams} if options.num_beams else {}
-        step = Answering(self._new_tokens, tokenizer=self.tokenizer, seed=options.seed, **settings)
+        step = Answering(self._new_tokens, tokenizer=self.tokenizer, seed=self.options.seed, **self._decoding)
         return {"step": step, "loss": False}
 
+    def figures(self, stats: Row) -> Row:
+        return {"samples": self._samples, "shots": len(self._shots), "batching": stats["batching"]}
+
     def conclude(self, results: Results) -> None:
-        self.facts["unfinished_rows"] = cut = sum(not finished for finished in results.column("finished"))
-        if cut:
+        cut = [sum(not finished for finished in listed(own)) for own in results.column("finished")]
+        self.facts["unfinished_rows"] = rows = sum(map(bool, cut))
+        if rows:
+            answers = count(sum(cut), "answer") + f" in {count(rows, 'row')}" * (self._samples > 1)
             warning(
-                f"{count(cut, 'answer')} reached the limit of {count(self._new_tokens, 'new token')} "
+                f"{answers} reached the limit of {count(self._new_tokens, 'new token')} "
                 "before the model ended them. Raise it with --max-new-tokens."
             )
+        if self._grader.extracts:
+            texts = (text for own in results.column("prediction") for text in listed(own))
+            self.facts["unanswered"] = lacking = sum(self._grader.answer(text) is None for text in texts)
+            if lacking:
+                flag = "--numeric" if self._grader.pattern is None else "--answer"
+                warning(f"{flag} finds no answer in {count(lacking, 'generated text')}.")
 
-    def _extracted(self, text: str) -> str | Decimal | None:
-        return text.strip() if self._answer is None else answer_in(text, self._answer)
+    def derive(self, stored: Row) -> Row:
+        if not (self.scores or self._grader.extracts):
+            return {}
+        answers = list(map(self._grader.answer, listed(stored["prediction"])))
+        expected = self._grader.expected(listed(stored["reference"]) if self.scores else [])
+        made: Row = {"extracted_answer": answers, "is_correct": [answer in expected for answer in answers]}
+        if self._samples > 1:
+            made |= {"majority_answer": (voted := majority(answers)), "majority_is_correct": voted in expected}
+        else:
+            made = {name: values[0] for name, values in made.items()}
+        return {name: value for name, value in made.items() if self.scores or name.endswith("answer")}
 
     def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
         from torchmetrics.text import SacreBLEUScore
 
         # In float32 its counts would stop growing. Every rank scores all rows, so their states must not be added.
         bleu = SacreBLEUScore(sync_on_compute=False).set_dtype(torch.float64)
-        sums, rows = defaultdict[str, float](float), 0
+        sums, rows, marked = defaultdict[str, float](float), 0, 0
         for row, result in answered:
-            guess, references = result["prediction"], _references(row)
-            extracted = self._extracted(guess)
-            sums["exact_match"] += extracted is not None and extracted in map(self._extracted, references)
-            for name, value in rouge_scores(guess, references).items():
-                sums[name] += value
-            bleu.update([guess], [references])
-            rows += 1
-        return {**{name: total / rows for name, total in sums.items()}, "bleu": float(bleu.compute())}
+            references, grades = listed(row["reference"]), self.derive(row | result)
+            right = sum(listed(grades["is_correct"]))
+            sums["exact_match"] += right / self._samples
+            sums["majority_vote"] += grades.get("majority_is_correct", False)
+            for name, k in self._ks.items():
+                sums[name] += pass_at(k, self._samples, right)
+            for guess in listed(result["prediction"]):
+                for name, value in rouge_scores(guess, references).items():
+                    sums[name] += value / self._samples
+                bleu.update([guess], [references])
+            rows, marked = rows + 1, marked + has_marked_number(references[0])
+        if marked == rows and not self._grader.extracts:
+            warning("exact_match compares whole texts. To compare the numbers that #### marks, pass --numeric.")
+        return {name: float(bleu.compute()) if name == "bleu" else sums[name] / rows for name in self.metrics}
 
     def judge(self, row: Row, result: Row) -> Verdict:
-        rouge = rouge_scores(result["prediction"], _references(row))["rougeL"]
-        return Verdict(-rouge, {"predicted": result["prediction"], "reference": _references(row)[0], "rougeL": rouge})
-
-
-def answer_in(text: str, pattern: re.Pattern[str]) -> str | Decimal | None:
-    """The pattern's last match, or its first group. A number is taken whole, and by its value."""
-    if not (matches := list(pattern.finditer(text))):
-        return None
-    match, group = matches[-1], int(bool(pattern.groups))
-    found, (start, stop) = (match[group] or "").strip(), match.span(group)
-    if _NUMBER.fullmatch(found.rstrip(".,")) or found.replace(",", "").isdecimal():
-        start = text.index(found, start)
-        stop = start + len(found := found.rstrip(".,"))
-        for number in _NUMBER.finditer(text):
-            # `\d+` stops at the comma of 276,000 and at the point of 3.5. A pattern that goes past them means to split.
-            before = text[number.start() : start] if match.start() == start else ""
-            after = text[stop : number.end()] if match.end() == stop else ""
-            if number.start() <= start and stop <= number.end():
-                found = before * before.endswith((",", ".")) + found + after * after.startswith((",", "."))
-    return Decimal(found.replace(",", "").replace("\u2212", "-")) if _NUMBER.fullmatch(found) else found
-
-
-def _references(row: Row) -> list[str]:
-    return row["reference"] if isinstance(row["reference"], list) else [row["reference"]]
+        """Of several samples, it shows the first."""
+        guesses, references = listed(result["prediction"]), listed(row["reference"])
+        rouge = sum(rouge_scores(guess, references)["rougeL"] for guess in guesses) / len(guesses)
+        details: Row = {"predicted": guesses[0], "reference": references[0], "rougeL": rouge}
+        if not self._grader.extracts:
+            return Verdict(-rouge, details)
+        grades = self.derive(row | result)
+        found = ", ".join("none" if answer is None else answer for answer in listed(grades["extracted_answer"]))
+        answers = {"answer": found, "expected": ", ".join(sorted(self._grader.expected(references)))}
+        return Verdict(-2 * sum(listed(grades["is_correct"])) - rouge, answers | details)
 
 
 def rouge_scores(guess: str, references: list[str]) -> dict[str, float]:

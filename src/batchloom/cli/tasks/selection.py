@@ -10,7 +10,7 @@ import typer
 
 from batchloom.cli.data.names import plain
 from batchloom.cli.exits import ModelError
-from batchloom.cli.options import CHOICE_FLAGS, GENERATION_FLAGS, TASKS, Options, flag_of
+from batchloom.cli.options import GENERATION_FLAGS, SHOT_FLAGS, TASKS, Options, flag_of
 from batchloom.cli.tasks.base import Setup, Task
 from batchloom.cli.tasks.prompts import names_in
 from batchloom.cli.tasks.questions import is_quiz, usual_choices
@@ -29,7 +29,7 @@ def choose_task(setup: Setup) -> str:
                 f"{checkpoint.name} is a {architecture}, not {TASKS[name].needs}. "
                 f"Use --task {' or '.join(fitting)}, or another model."
             )
-    elif "choice" in fitting and (_has_any(options, CHOICE_FLAGS) or (choices and _may_choose(setup, choices))):
+    elif "choice" in fitting and (options.choices or (choices and _may_choose(setup, choices))):
         name = "choice"
     elif "generate" in fitting and _has_any(options, (*GENERATION_FLAGS, "label")):
         name = "generate"
@@ -63,7 +63,7 @@ def _may_choose(setup: Setup, choices: list[str]) -> bool:
     named = {plain(name.partition(".")[0]) for name in names_in(options.prompt)}
     if _has_any(options, others) or named & set(map(plain, choices)):
         return False
-    return _has_any(options, ("label", "prompt")) or (not options.text and is_quiz(setup.table))
+    return _has_any(options, ("label", "prompt", *SHOT_FLAGS)) or (not options.text and is_quiz(setup.table))
 
 
 def make_task(name: str, setup: Setup) -> Task:
