@@ -22,7 +22,7 @@ MODEL, NEW_TOKENS, STOP = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, "Question:"
 SAMPLING = {"do_sample": True, "temperature": 0.7}
 # For each case: its title, how many questions, how many samples of each, and the target.
 CASES = {
-    "examples": ("three fixed examples and a stop string", 48, 1, 4),
+    "examples": ("three fixed examples and a stop string", 32, 1, 4),
     "chats": ("chats with no examples", 48, 1, 1.5),
     "samples": ("eight samples a prompt", 8, 8, 2),
 }
@@ -103,7 +103,7 @@ def beside_transformers(case, model, tokenizer):
     positions, embeddings = [], model.get_input_embeddings()
     with Products() as products, embeddings.register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel())):
         batchloom(kernels=False)
-    sizes = sorted({max(16 // samples, 1), len(prompts) // 2, len(prompts)})
+    sizes = len(prompts) // 2, len(prompts)  # Smaller batches are slower.
     peers = {f"generate, sorted, {size} prompts a batch": partial(generate, size) for size in sizes}
     peers["generate_batch"] = partial(stock_continuous, model, prompts, ends, **theirs)
     contenders = {**peers, PLAIN: partial(batchloom, False), OURS: batchloom, "limit: the products": products.again}

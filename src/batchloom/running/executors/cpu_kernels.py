@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from batchloom.core.model import is_transformers_model
 
 # Below these nothing is gained. Weights that are stored transposed, as GPT-2's are, need more positions.
-_FEWEST_FEATURES, _FEWEST_POSITIONS, _FEWEST_IF_TRANSPOSED = 256, 2, 32
+_FEWEST_FEATURES, _FEWEST_WEIGHTS, _FEWEST_POSITIONS, _FEWEST_IF_TRANSPOSED = 128, 2**16, 2, 32
 # oneDNN rearranges the filter on every call. Up to so many positions, it is quicker for them to be the filter.
 _FEW_POSITIONS = 256
 # It changes nothing for a 1x1 filter, but without it torch uses oneDNN only where it has several threads.
@@ -36,6 +36,10 @@ def _is_amd() -> bool:
     return "AuthenticAMD" in platform.processor()
 
 
+def _is_large(weight: torch.Tensor) -> bool:
+    return weight.ndim == 2 and min(weight.shape) >= _FEWEST_FEATURES and weight.numel() >= _FEWEST_WEIGHTS
+
+
 def _pays(inputs: Any, weight: Any) -> bool:
     return (
         type(inputs) is torch.Tensor
@@ -44,8 +48,7 @@ def _pays(inputs: Any, weight: Any) -> bool:
         and inputs.layout == weight.layout == torch.strided
         and inputs.is_cpu
         and not inputs.is_nested
-        and weight.ndim == 2
-        and min(weight.shape) >= _FEWEST_FEATURES
+        and _is_large(weight)
         and inputs.shape[-1:] == weight.shape[1:]
         and inputs.numel() >= weight.shape[1] * (_FEWEST_IF_TRANSPOSED if weight.stride(0) == 1 else _FEWEST_POSITIONS)
     )
@@ -90,5 +93,4 @@ def quick_kernels(model: Any) -> Callable[[], contextlib.AbstractContextManager[
     """Makes a context in which a plain transformers model's large products use the quicker kernel."""
     weights = list(model.parameters()) if is_transformers_model(model) else []
     is_plain = all(type(weight) is nn.Parameter and weight.is_cpu for weight in weights)
-    is_large = any(weight.ndim == 2 and min(weight.shape) >= _FEWEST_FEATURES for weight in weights)
-    return _QuickLinear if is_plain and is_large and _applies() else contextlib.nullcontext
+    return _QuickLinear if is_plain and any(map(_is_large, weights)) and _applies() else contextlib.nullcontext
