@@ -226,7 +226,7 @@ class Batch(dict[str, Any]):
         pack = from_positions(positions) if is_bare and torch.is_tensor(positions) else None
         title = [
             f"Batch of {count(self.num_rows, 'row')}",
-            "packed" if self.packing is not None else "",
+            "" if self.packing is None else "shared" if MASK in self else "packed",
             f"a pack of {len(pack.layout):,}" if pack else "",
             "a filler" if not self.weight else "",
             f"{len(self.truncated_rows):,} truncated" if self.truncated_rows else "",

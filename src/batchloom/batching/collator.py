@@ -13,11 +13,21 @@ import pyarrow as pa
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain, without_ones
 from batchloom.batching.field import Field
-from batchloom.batching.general_path import Entry, align, assemble, limit_lengths, mark_packed, read_entries
+from batchloom.batching.flat import FlatBatch
+from batchloom.batching.general_path import (
+    Entry,
+    align,
+    assemble,
+    limit_lengths,
+    mark_packed,
+    read_entries,
+    require_packable,
+)
 from batchloom.batching.isolation import check_isolation
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
+from batchloom.batching.objectives.choices import Choices
 from batchloom.batching.packing import Packing
 from batchloom.batching.reading import Rows, check_rows
 from batchloom.core.errors import BatchError, count, require_positive, warn
@@ -43,12 +53,16 @@ class Collator:
         multiple_of: Round the width of sequences up to a multiple of this.
         max_length: The most tokens that a row may have.
         overflow: "error", or "truncate" to cut longer rows at the end and report them.
-        pack: Put the rows end to end in one row, for a causal language model. The objective is then `CausalLM()`.
+        pack: Put the rows end to end in one row, for a causal language model. The objective is `CausalLM()` by default,
+            or `Choices()`.
+        share: With `pack`, let a prefix that several rows or choices have stand once. Score the batch with `log_probs`.
         cu_seq_lens: Give a pack the `cu_seq_lens_*` and `max_length_*` that flash attention takes.
         seq_idx: Give a pack the `seq_idx` that state-space models take.
         model: Tells the objective what it needs, and is checked to keep packed rows apart. The collator does not
             hold on to it.
     """
+
+    share = False  # For one that was pickled without it.
 
     def __init__(
         self,
@@ -62,6 +76,7 @@ class Collator:
         max_length: int | None = None,
         overflow: str = "error",
         pack: bool = False,
+        share: bool = False,
         cu_seq_lens: bool = False,
         seq_idx: bool = False,
         model: Any = None,
@@ -97,13 +112,19 @@ class Collator:
         self.multiple_of = multiple_of
         self.max_length = max_length
         self.overflow = overflow
-        self.packing = Packing(cu_seq_lens, seq_idx) if pack else None
+        self.packing, self.share = Packing(cu_seq_lens, seq_idx) if pack else None, share
         self.objective = CausalLM() if pack and objective is None else objective
         if isinstance(self.objective, type):
             raise BatchError(f"objective= takes an instance. Write {self.objective.__name__}().")
         if (cu_seq_lens or seq_idx) and not pack:
             raise BatchError("cu_seq_lens= and seq_idx= describe a pack. Add pack=True.")
-        if pack and isinstance(self.objective, Objective) and not isinstance(self.objective, CausalLM):
+        if share and not pack:
+            raise BatchError("share=True shares the prefixes within a pack. Add pack=True.")
+        if share and (cu_seq_lens or seq_idx):
+            raise BatchError("cu_seq_lens= and seq_idx= cannot describe shared prefixes. Leave out them or share=True.")
+        if share and not isinstance(self.objective, (CausalLM, Choices)):
+            raise BatchError(f"share=True is for CausalLM() and Choices(), but the objective is {objective!r}.")
+        if pack and isinstance(self.objective, Objective) and not isinstance(self.objective, (CausalLM, Choices)):
             raise BatchError(
                 f"pack=True is for causal models; rows would see each other under {type(objective).__name__}."
             )
@@ -117,7 +138,19 @@ class Collator:
         if isinstance(self.objective, Objective):
             self.objective = self.objective.bound(self.tokenizer, unwrap(model))
         if self.packing is not None and model is not None:
-            check_isolation(model, Collator(pad_id=self.pad_id, pack=True, **vars(self.packing)))
+            check_isolation(model, Collator(pad_id=self.pad_id, pack=True, **vars(self.packing)), self.share)
+
+    @property
+    def flattens(self) -> bool:
+        """Whether it pads the rows, and after the objective puts only their tokens in one row."""
+        return self.packing is not None and (self.share or isinstance(self.objective, Choices))
+
+    def unflattened(self) -> Collator:
+        """A copy whose batches have their tokens by row, for evaluation, which shares prefixes by itself."""
+        collator = copy.copy(self)
+        if self.flattens:
+            collator.packing, collator.share, collator.padding_side, collator.multiple_of = None, False, "right", None
+        return collator
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the objective which epoch it is, if it wants to know."""
@@ -129,7 +162,10 @@ class Collator:
         return self.apply_objective(self.pad(rows))
 
     def apply_objective(self, batch: Batch) -> Batch:
-        return batch if self.objective is None else _apply(self.objective, batch)
+        batch = batch if self.objective is None else _apply(self.objective, batch)
+        if self.packing is None or not self.flattens:
+            return batch
+        return FlatBatch.of(batch, self.packing, self.share, self.multiple_of or 1)
 
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
@@ -144,10 +180,12 @@ class Collator:
     def pad_in_general(self, rows: Rows) -> Batch:
         entries, meta = self._read(rows)
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
-        if self.packing is not None:
+        if self.flattens:
+            require_packable(entries, 1 + isinstance(self.objective, Choices))
+        elif self.packing is not None:
             mark_packed(entries)
         batch = assemble(entries)
-        if self.packing is not None:
+        if self.packing is not None and not self.flattens:
             batch.packing = self.packing
             self.packing.describe(batch, batch.known_placements)
         batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
@@ -193,7 +231,8 @@ class Collator:
     def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
         entries, meta = read_entries(rows, self.fields, self.pad_values())
         has_decoder = getattr(self.objective, "has_decoder", False)
-        align(entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
+        left, multiple = (False, 1) if self.flattens else (self.padding_side == "left", self.multiple_of or 1)
+        align(entries, left, multiple, has_decoder, self.not_per_token)
         return entries, meta
 
 

@@ -224,13 +224,14 @@ def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: 
     return sorted(cut)
 
 
-def mark_packed(entries: dict[Path, Entry]) -> None:
-    """Pack the fields that have one entry a token. The attention mask goes, since it would join the rows."""
+def require_packable(entries: dict[Path, Entry], ndim: int) -> Entry:
+    """The tokens, once the rows' own positions and attention mask are gone, which would join the rows."""
     tokens = entries.get((IDS,))
-    if tokens is None or tokens.ragged.layout.ndim != 1:
-        raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
+    if tokens is None or tokens.ragged.layout.ndim != ndim:
+        each = "row" if ndim == 1 else "choice"
+        raise BatchError(f"pack=True needs one list of token ids in each {each}. Tokenise the rows first.", field=IDS)
     if (positions := entries.pop(("position_ids",), None)) is not None:
-        lengths = tokens.ragged.layout.shapes[:, 0]
+        lengths = tokens.ragged.layout.as_levels()[-1]
         if (odd := positions.ragged.values.numpy() != ranges(np.zeros_like(lengths), lengths)).any():
             problem = "does not count up from 0, as the positions of a packed row must. Leave it out, or do not pack."
             raise BatchError(problem, field="position_ids", position=tokens.ragged.layout.row_of(int(odd.argmax())))
@@ -240,6 +241,13 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
         raise BatchError(problem, field=MASK, position=position)
     for entry in entries.values():
         entry.placement.left = False
+    return tokens
+
+
+def mark_packed(entries: dict[Path, Entry]) -> None:
+    """Pack the fields that have one entry a token."""
+    tokens = require_packable(entries, 1)
+    for entry in entries.values():
         shapes = entry.ragged.layout.shapes
         is_even = entry.ragged.layout.levels is None and (shapes.shape[1] < 2 or (shapes[:, 1:] == shapes[0, 1:]).all())
         entry.placement.packed = bool(

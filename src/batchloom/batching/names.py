@@ -8,6 +8,7 @@ IDS = "input_ids"
 MASK = "attention_mask"
 LABELS = "labels"
 COMPLETION = "completion_mask"
+PLACES = "token_places"
 LABEL_ALIASES = ("label", "label_ids")
 
 # One entry for each of `input_ids`, by definition.

@@ -23,10 +23,15 @@ class Packing:
     seq_idx: bool = False
 
     def describe(self, items: dict[str, Any], placements: dict[Path, Placement]) -> None:
-        """Add what tells the model where each row starts. Padding at the end counts as one more sequence."""
+        """Add what tells the model where each row starts. Padding at the end counts as further sequences.
+
+        They are no longer than the longest row, since a pack may have more positions than the model has.
+        """
         tokens, device = placements[IDS,], items[IDS].device
         lengths = tokens.layout.shapes[:, 0]
-        lengths = np.append(lengths, tokens.widths[0] - lengths.sum())
+        longest = int(lengths.max(initial=1))
+        whole, rest = divmod(tokens.widths[0] - int(lengths.sum()), longest)
+        lengths = np.append(lengths, [*[longest] * whole, rest])
         lengths = lengths[lengths > 0]
         made = {"position_ids": ranges(np.zeros_like(lengths), lengths)}
         if self.seq_idx:

@@ -82,7 +82,7 @@ class DryRun:
         self._is_built_in = self.follows_our_rules and (
             objective is None or type(objective).__module__.startswith("batchloom.")
         )
-        self._collator = copy.copy(collator) if isinstance(collator, Collator) else collator
+        self._collator = collator.unflattened() if isinstance(collator, Collator) else collator
         if isinstance(collator, Collator):
             self._collator.overflow = "truncate"  # The batch then lists all its long rows, where an error names one.
         if isinstance(self._objective, Masking):

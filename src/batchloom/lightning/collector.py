@@ -14,6 +14,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.flat import FlatBatch
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo
@@ -77,6 +78,10 @@ class Collector:
 
     def add(self, batch: Batch, outputs: Any, step: Callable[[Batch], Any]) -> None:
         """`step(batch)` runs the module's step once more."""
+        if isinstance(batch, FlatBatch):
+            raise BatchError(
+                "a shared batch or a pack of choices cannot be cut into rows. Use a DataModule, which pads."
+            )
         if batch.row_ids is None:
             if self._lockstep.ranks.size > 1:
                 raise BatchError("under DDP a sampler repeats rows, and a batch does not say which. Use a DataModule.")

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch, Meta, is_dense
+from batchloom.batching.flat import FlatBatch
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK, PER_TOKEN, label_alias
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.batching.placement import Placement, from_positions
@@ -109,7 +110,7 @@ def as_given(values: Any) -> Cells:
 def adopt(made: Any, columns: dict[Path, Any], num_rows: int) -> Batch:
     """Another collator's batch. Lengths come from its attention mask, and for other fields from the rows."""
     if isinstance(made, Batch) and made.known_num_rows == num_rows:
-        return made
+        return made.padded() if isinstance(made, FlatBatch) else made
     if not isinstance(made, Mapping):
         raise NotByRowsError(
             f"the collator must return a mapping of model inputs, but it returned a {type(made).__name__}."

@@ -98,7 +98,7 @@ def _in_place_of_stock(collator: Any, model: ModelInfo) -> Any:
 
 
 def _with_pad_id(collator: Collator, model: ModelInfo) -> Collator:
-    collator = copy.copy(collator)
+    collator = collator.unflattened()
     if model.reads_pad_id and model.pad_id is not None:
         collator.pad_id = model.pad_id
     return collator
