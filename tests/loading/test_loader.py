@@ -277,7 +277,7 @@ def test_no_rows_give_no_batches(empty):
     [
         (ROWS, {}),
         (ROWS, {"max_tokens": 0}),
-        (ROWS, {"batch_size": 2, "drop_last": True}),
+        (ROWS, {"batch_size": 2, "sampler": [0]}),
         (ROWS, {"max_tokens": 9, "lengths": [1]}),
         ("train.csv", {"batch_size": 2}),
         ({"input_ids": [[1]]}, {"batch_size": 2}),

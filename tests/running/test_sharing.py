@@ -11,7 +11,7 @@ import torch
 import torchmetrics
 
 import batchloom as bl
-from batchloom.running.inputs import families
+from batchloom.loading import spans
 from tests.simulated_device import simulated
 from tests.support import VOCAB, assert_close, choice_alone, choice_rows, family_rows, tiny, token_rows
 
@@ -124,7 +124,7 @@ def test_a_long_prefix_runs_in_pieces_beside_one_path():
 
 
 def test_rows_are_sorted_a_span_at_a_time_and_only_spans_that_gain_share(monkeypatch):
-    monkeypatch.setattr(families, "_SPAN_ROWS", 16)
+    monkeypatch.setattr(spans, "_SPAN_ROWS", 16)
     model, rows = llama(), family_rows(16) + token_rows([30] * 16)
     passes = passes_of(model)
     results = bl.evaluate(model, rows, CAUSAL, keep=KEEP, check=False)

@@ -85,6 +85,8 @@ class CollateWithIds:
             caller_reports_truncation.reset(token)
         if isinstance(batch, Batch) and batch.num_rows == len(row_ids):
             batch.row_ids = row_ids
+        if is_filler and type(batch) is dict and getattr(self.collator, "heeds_weight", False):
+            batch = Batch(batch)
         return _weightless(batch) if is_filler else batch
 
 

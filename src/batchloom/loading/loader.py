@@ -41,6 +41,7 @@ def loader(
     sort: bool | None = None,
     window: int | None = None,
     lengths: Lengths = None,
+    drop_last: bool = False,
     **options: Any,
 ) -> Loader:
     """A `DataLoader` of batches, with `set_epoch`, `state_dict` and `load_state_dict`.
@@ -60,14 +61,16 @@ def loader(
         sort: Put rows of like length together. By default with `max_tokens`, and not with `batch_size` alone.
         window: Sort only this many rows at a time. By default all of them, or of a stream 1,024 or 64 MiB.
         lengths: What `max_tokens` counts: a field's name, a function of a row, or every row's length.
+        drop_last: Leave out the rows that do not fill a last batch of `batch_size`, unless `max_tokens` is given, and
+            the batches that do not go round all ranks.
         **options: For `DataLoader`: `num_workers`, `pin_memory`, `persistent_workers` and the like.
     """
     require_positive(max_tokens=max_tokens, batch_size=batch_size, window=window)
     if max_tokens is None and batch_size is None:
         raise BatchError("loader needs to know how large a batch may be. Pass max_tokens= or batch_size=.")
-    for name in ("sampler", "batch_sampler", "collate_fn", "drop_last", "in_order"):
+    for name in ("sampler", "batch_sampler", "collate_fn", "in_order"):
         if name in options:
-            raise BatchError(f"loader plans its own batches and gives every row once, so it takes no {name}=.")
+            raise BatchError(f"loader plans its own batches, so it takes no {name}=.")
     collator = Collator() if collator is None else collator
     source = open_source(data)
     check_lengths(lengths, source)
@@ -75,7 +78,7 @@ def loader(
     plan = Plan(
         source,
         RowSizer(collator, lengths),
-        Budget(max_tokens, batch_size),
+        Budget(max_tokens, batch_size, drop_last=bool(drop_last)),
         sort=max_tokens is not None if sort is None else sort,
         order="shuffled" if shuffle else "input",
         seed=seed,
@@ -252,9 +255,10 @@ class Loader(DataLoader[Any]):
             )
         self.set_epoch(state["epoch"])
         self._jobs.follow(plan)
-        self._place = self._resume_from = Place(done, state.get("stream", NO_MARKS) if done else NO_MARKS)
+        marks, rank = state.get("stream", NO_MARKS), self._sharding.share.rank
+        self._place = self._resume_from = Place(done, marks if done and marks.get("rank", rank) == rank else NO_MARKS)
         self._seed_workers()
 
     def _changes(self, saved: Mapping[str, Any], plan: Plan) -> list[str]:
-        here, saved = self._jobs.describe(plan), {"parts": None, **saved}
+        here, saved = self._jobs.describe(plan), {"parts": None, "drop_last": None, "share": None, **saved}
         return [f"{name} was {was!r} and is {here.get(name)!r}" for name, was in saved.items() if was != here.get(name)]

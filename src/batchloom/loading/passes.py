@@ -5,13 +5,13 @@ from __future__ import annotations
 import heapq
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from batchloom.core.errors import BatchError, count
+from batchloom.core.errors import BatchError, count, warn
 from batchloom.distributed.meeting import StepCounts
 from batchloom.loading.plan import Job, Plan
-from batchloom.loading.sources import Stream
+from batchloom.loading.sources import Stream, UsersStream
 from batchloom.loading.stream_marks import NO_MARKS, Marks, other_data, replayed_windows
 
 
@@ -42,6 +42,7 @@ class Pass:
         self.start = self.place = start
         self._marks, self._marks_ahead = NO_MARKS, deque[Marks]()
         self._last_job: Job | None = None
+        self._steps, self._left_over = 0, list[Job]()
         self.jobs = self._stream_jobs() if isinstance(plan.source, Stream) else self._indexed_jobs()
 
     @property
@@ -57,28 +58,53 @@ class Pass:
             jobs = self._plan.jobs(self.epoch)
         else:
             windows = map(list, self._plan.jobs_by_window(self.epoch))
-            jobs = (job for own in _jobs_of_rank(windows, self._share) for job in own)
+            jobs = (job for own in self._jobs_of_rank(windows) for job in own)
         return islice(jobs, self.start.batches, None)
 
-    def _windows(self) -> Iterator[list[Job]]:
-        for jobs, marks in replayed_windows(self._plan, self.epoch, self.start.marks):
-            self._marks = marks
+    def _windows(self, bookmark: Marks | None) -> Iterator[list[Job]]:
+        for jobs, marks, before in replayed_windows(self._plan, self.epoch, self.start.marks, bookmark):
+            if before is not None and not self._left_over:
+                bookmark = {**before, "steps": self._steps}
+            self._marks = marks if bookmark is None else {**marks, "bookmark": bookmark}
             yield jobs
 
     def _stream_jobs(self) -> Iterator[Job]:
-        steps, is_part = 0, self._share.is_part
-        for own in self._windows() if is_part else _jobs_of_rank(self._windows(), self._share):
-            skip, steps = max(self.start.batches - steps, 0), steps + len(own)
+        """From the stream's own state if that gives the rows that were saved, and otherwise from its start."""
+        if (bookmark := self.start.marks.get("bookmark")) is None:
+            yield from self._jobs_from(None)
+            return
+        jobs = self._jobs_from(bookmark)
+        try:
+            first = list(islice(jobs, 1))
+        except Exception:  # Whatever is wrong with the data itself shows again in the replay.
+            assert isinstance(self._plan.source, UsersStream)
+            self._plan.source.rewind()
+            first = list(islice(jobs := self._jobs_from(None), 1))
+            warn(
+                "the stream's own state did not give the same rows again, as happens with a shuffle buffer, so it was "
+                "read from its start. To resume at once, shuffle with the loader's shuffle= and window= instead."
+            )
+        yield from chain(first, jobs)
+
+    def _jobs_from(self, bookmark: Marks | None) -> Iterator[Job]:
+        steps = self._steps = 0 if bookmark is None else bookmark["steps"]
+        is_part, self._left_over, windows = self._share.is_part, [], self._windows(bookmark)
+        for own in windows if is_part else self._jobs_of_rank(windows):
+            skip = max(self.start.batches - steps, 0)
+            steps = self._steps = steps + len(own)
             self._last_job = own[-1] if own else self._last_job
             self._post(steps)
             for job in own[skip:]:
-                # Any rank's state resumes every rank, so it cannot speak of one rank's part.
-                self._marks_ahead.append(NO_MARKS if is_part else self._marks)
+                self._marks_ahead.append(self._marks_of_part() if is_part else self._marks)
                 yield job
             self._post(steps, is_reading=True)
         if steps < self.start.batches and not is_part:
             raise other_data(f"{self.start.batches:,} batches were done, and the stream now has only {steps:,}")
         self._post(steps, ending=[self._marks["rows"], self._marks["order"]])
+
+    def _marks_of_part(self) -> Marks:
+        """Any rank's state resumes every rank, so what it says of one rank's part names that rank."""
+        return {**self._marks, "rank": self._share.rank} if "bookmark" in self._marks else NO_MARKS
 
     def _post(self, steps: int, **news: Any) -> None:
         if self.counts is not None:
@@ -98,6 +124,23 @@ class Pass:
                 "of its own."
             )
 
+    def _jobs_of_rank(self, windows: Iterable[list[Job]]) -> Iterator[list[Job]]:
+        """One rank's share of each window, in which every rank takes the same number of steps.
+
+        Every rank plans the same batches and takes each `size`-th, so they need not talk.
+        """
+        rank, size, left_over = self._share.rank, self._share.ranks, self._left_over
+        drops = self._plan.chosen_budget().drop_last
+        for window in windows:
+            jobs = [*left_over, *window]
+            jobs = jobs if drops else _split_to_multiple(jobs, size)
+            whole = len(jobs) - len(jobs) % size
+            left_over[:] = jobs[whole:]
+            yield jobs[rank:whole:size]
+        if left_over and not drops:
+            jobs = _split(left_over, size - len(left_over))
+            yield [jobs[rank] if rank < len(jobs) else _filler(jobs[-1])]
+
 
 def _filler(job: Job) -> Job:
     filler = job.only([0])
@@ -105,40 +148,20 @@ def _filler(job: Job) -> Job:
     return filler
 
 
-def _jobs_of_rank(windows: Iterable[list[Job]], share: Share) -> Iterator[list[Job]]:
-    """One rank's share of each window, in which every rank takes the same number of steps.
-
-    Every rank plans the same batches and takes each `size`-th, so they need not talk.
-    """
-    rank, size, left_over = share.rank, share.ranks, list[Job]()
-    for window in windows:
-        jobs = _split_to_multiple([*left_over, *window], size)
-        whole = len(jobs) - len(jobs) % size
-        yield jobs[rank:whole:size]
-        left_over = jobs[whole:]
-    if left_over:
-        jobs = _split(left_over, size - len(left_over))
-        yield [jobs[rank] if rank < len(jobs) else _filler(jobs[-1])]
-
-
 def _split_to_multiple(jobs: list[Job], size: int) -> list[Job]:
     missing = -len(jobs) % size
-    return _split(jobs, missing) if sum(map(len, jobs)) - len(jobs) >= missing else jobs
+    return _split(jobs, missing) if missing and sum(job.pieces - 1 for job in jobs) >= missing else jobs
 
 
 def _split(jobs: list[Job], more: int) -> list[Job]:
     """Up to `more` further batches, made by cutting those with the most rows into equal parts."""
-    parts = [1] * len(jobs)
-    largest = [(-float(len(job)), -place) for place, job in enumerate(jobs)] if more else []
+    parts, pieces = [1] * len(jobs), [job.pieces for job in jobs]
+    largest = [(-float(own), -place) for place, own in enumerate(pieces)] if more else []
     heapq.heapify(largest)
     for _ in range(more):
         place = -largest[0][1]
-        if parts[place] == len(jobs[place]):
+        if parts[place] == pieces[place]:
             break
         parts[place] += 1
-        heapq.heapreplace(largest, (-len(jobs[place]) / parts[place], -place))
-    return [
-        job if n == 1 else job.only(range(part, len(job), n))
-        for job, n in zip(jobs, parts, strict=True)
-        for part in range(n)
-    ]
+        heapq.heapreplace(largest, (-pieces[place] / parts[place], -place))
+    return [job if n == 1 else job.part(part, n) for job, n in zip(jobs, parts, strict=True) for part in range(n)]

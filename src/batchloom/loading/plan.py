@@ -15,9 +15,10 @@ from batchloom.core.errors import BatchError, option, warn
 from batchloom.core.layout import Array, Ints, offsets_of
 from batchloom.core.tree import Path
 from batchloom.loading.best_fit import best_fit
+from batchloom.loading.families import Packer, RowTree
 from batchloom.loading.fetching import informed
 from batchloom.loading.sizes import RowSizer
-from batchloom.loading.sources import ArrowRows, IndexedRows, Source, Stream
+from batchloom.loading.sources import ArrowRows, IndexedRows, Source, Stream, StreamReader
 from batchloom.loading.windows import WINDOW_BYTES, read_window
 
 STREAM_WINDOW_ROWS = 1024
@@ -28,11 +29,22 @@ class Budget:
     """A batch holds at most `max_rows` rows and, padding included, at most `max_tokens` tokens.
 
     With `batch_cost`, a batch also ends early where that saves more padding than one more batch costs, in tokens.
+    With `drop_last`, no batch is made of what is left over: too few rows, or too few batches for the ranks.
     """
 
     max_tokens: int | None
     max_rows: int | None
     batch_cost: int | None = None
+    drop_last: bool = False
+
+    @property
+    def full_rows(self) -> int:
+        """The number of rows that every batch must have a multiple of."""
+        return (self.max_rows or 1) if self.drop_last and self.max_tokens is None else 1
+
+    def room(self, multiple: int) -> int | None:
+        """The most tokens in a pack that is padded to this multiple."""
+        return self.max_tokens and max(self.max_tokens // multiple * multiple, 1)
 
     def cut(self, sizes: Array) -> list[int]:
         """Where batches start among rows of these sizes, taken in this order, and where the last one ends."""
@@ -56,8 +68,7 @@ class Budget:
 
     def pack(self, lengths: Array, multiple: int) -> tuple[Ints, list[int]]:
         """For lengths sorted from the longest down: an order that puts each pack's rows together, and its bounds."""
-        assert self.max_tokens is not None
-        pack_of = best_fit(np.ceil(lengths).astype(np.int64), max(self.max_tokens // multiple * multiple, 1))
+        pack_of = best_fit(np.ceil(lengths).astype(np.int64), self.room(multiple) or 1)
         bounds = offsets_of(np.bincount(pack_of)).tolist()
         if self.max_rows is not None:
             bounds = [
@@ -73,6 +84,7 @@ class Job(list[int]):
     rows: Rows | None = None
     not_per_token: frozenset[Path] = frozenset()
     is_filler = False
+    families: Ints | None = None  # For each row, if some must stay together.
 
     @classmethod
     def of(cls, ids: Ints, places: Ints, held: IndexedRows | None, knowing: Any) -> Job:
@@ -84,7 +96,18 @@ class Job(list[int]):
 
     def only(self, places: Iterable[int]) -> Job:
         held = None if self.rows is None else (IndexedRows if isinstance(self.rows, list) else ArrowRows)(self.rows)
-        return Job.of(np.array(self), np.array(list(places)), held, self)
+        job = Job.of(np.array(self), chosen := np.array(list(places)), held, self)
+        job.families = None if self.families is None else self.families[chosen]
+        return job
+
+    @property
+    def pieces(self) -> int:
+        """The most parts that it can be cut into."""
+        return len(self) if self.families is None else len(np.unique(self.families))
+
+    def part(self, number: int, parts: int) -> Job:
+        pieces = np.arange(len(self)) if self.families is None else np.unique(self.families, return_inverse=True)[1]
+        return self.only(np.flatnonzero(pieces % parts == number))
 
 
 class Window(NamedTuple):
@@ -94,6 +117,16 @@ class Window(NamedTuple):
     sizes: Array
     held: IndexedRows | None
     stop: int
+
+
+@dataclass
+class Cursor:
+    """How far a pass has planned: all that the next window's batches depend on, besides its rows."""
+
+    random: np.random.Generator | None
+    collator: Any
+    reader: StreamReader | None = None
+    row: int = 0
 
 
 class Plan:
@@ -122,7 +155,14 @@ class Plan:
         self.sort, self.order, self.seed = sort, order, seed
         self.window = window or (STREAM_WINDOW_ROWS if isinstance(source, Stream) else None)
         self.window_bytes: int | None = None if isinstance(window, int) else WINDOW_BYTES
+        self._flattens = getattr(sizer.collator, "flattens", False)
+        if self._flattens and sizer.collator.share:
+            if sizer.lengths is not None:
+                raise BatchError(f"with share=True the tokens that are computed count. Leave out {option('lengths')}.")
+            if isinstance(source, IndexedRows):  # Windows of shuffled rows would scatter the families.
+                self.window = None
         self._all_sizes: Array | None = None
+        self._trees: dict[int, RowTree | None] = {}
         self._has_warned = False
         # Only a limit that the user has set is worth calling their collator and reading their rows again.
         self._is_limited = self.max_tokens is not None
@@ -132,11 +172,14 @@ class Plan:
     def jobs(self, epoch: int = 0) -> Iterator[Job]:
         return chain.from_iterable(self.jobs_by_window(epoch))
 
-    def jobs_by_window(self, epoch: int) -> Iterator[Iterator[Job]]:
-        random, collator = self._random(epoch), self.sizer.collator
-        for ids, sizes, held, _ in self.windows(random):
-            collator = informed(collator, held)
-            yield (Job.of(ids, places, held, collator) for places in self.group(sizes, random))
+    def jobs_by_window(self, epoch: int, cursor: Cursor | None = None) -> Iterator[Iterator[Job]]:
+        cursor = cursor or self.cursor(epoch)
+        for window in self.windows(cursor.random, cursor.reader, cursor.row):
+            cursor.collator, cursor.row = informed(cursor.collator, window.held), window.stop
+            yield _jobs(*self._grouped(window, cursor.random), cursor.collator)
+
+    def cursor(self, epoch: int) -> Cursor:
+        return Cursor(self._random(epoch), self.sizer.collator)
 
     def count(self, epoch: int) -> int:
         """How many batches the epoch has."""
@@ -145,7 +188,7 @@ class Plan:
         key = (epoch, len(self.source))
         if key not in self._counts:
             random = self._random(epoch)
-            self._counts = {key: sum(len(self.group(window.sizes, random)) for window in self.windows(random))}
+            self._counts = {key: sum(len(self._grouped(window, random)[1]) for window in self.windows(random))}
         return self._counts[key]
 
     def describe(self) -> dict[str, Any]:
@@ -160,6 +203,8 @@ class Plan:
             "window": self.window,
             "pack": self.sizer.packs and self.sizer.multiple,
             "rows": None,
+            **({"drop_last": True} if self.budget.drop_last else {}),
+            **({"share": True} if self._flattens and self.sizer.collator.share else {}),
         }
         if isinstance(self.source, IndexedRows):
             self._measure_all(self.source)
@@ -204,10 +249,13 @@ class Plan:
     def in_whole_batches(self, rows: int) -> int:
         return rows + -rows % self._batch_rows
 
-    def windows(self, random: np.random.Generator | None = None) -> Iterator[Window]:
-        source, start = self.source, 0
+    def windows(
+        self, random: np.random.Generator | None = None, reader: StreamReader | None = None, start: int = 0
+    ) -> Iterator[Window]:
+        """A stream may have a `reader` already, which has come to the row `start`."""
+        source = self.source
         if isinstance(source, Stream):
-            reader = source.open()
+            reader = reader or source.open()
             while len(held := read_window(reader, self._window_rows(0), self.window_bytes, self._batch_rows)):
                 stop = start + len(held)
                 yield Window(np.arange(start, stop), self.sizes(held, 0, len(held), start), held, stop)
@@ -234,6 +282,36 @@ class Plan:
             self.budget = self.budget(self.sizer)
         return self.budget
 
+    def _tree(self, window: Window) -> tuple[Window, RowTree | None]:
+        """Also gives the window, with its rows in the order that the tree's places count."""
+        source, collator = self.source, self.sizer.collator
+        if window.held is not None:
+            return window, RowTree.of(window.held, collator)
+        assert isinstance(source, IndexedRows)
+        if len(source) not in self._trees:
+            self._trees = {len(source): RowTree.of(source, collator)}
+        if (tree := self._trees[len(source)]) is None:
+            return window, None
+        if len(window.ids) == len(source):
+            return window._replace(ids=np.arange(len(source))), tree
+        own = tree.own[np.argsort(tree.places)[window.ids]]  # These rows do not share.
+        return window, RowTree(np.arange(len(own)), own, 0 * own)
+
+    def _grouped(self, window: Window, random: np.random.Generator | None) -> tuple[Window, list[Ints], Ints | None]:
+        """The places in each batch, and if rows have families, that of each place."""
+        budget, tree = self.chosen_budget(), None
+        if self._flattens and (self.sizer.collator.share or (budget.max_tokens and self.sizer.lengths is None)):
+            window, tree = self._tree(window)
+        if tree is None:
+            return window, self.group(window.sizes, random), None
+        packer = Packer(tree, budget.room(self.sizer.multiple), budget.max_rows, random)
+        batches = packer.packs
+        if (rows := budget.full_rows) > 1:
+            places = np.concatenate(sorted(batches, key=len, reverse=True))
+            batches = list(places[: len(places) - len(places) % rows].reshape(-1, rows))
+        order = np.argsort([batch.min() for batch in batches]) if random is None else random.permutation(len(batches))
+        return window, [batches[index] for index in order], packer.families
+
     def group(self, sizes: Array, random: np.random.Generator | None = None) -> list[Ints]:
         self.budget = self.chosen_budget()
         if self.budget.max_tokens is not None and not self.sizer.can_measure:
@@ -244,13 +322,18 @@ class Plan:
         places: Any = np.arange(len(sizes))
         if random is not None and isinstance(self.source, Stream):
             places = random.permutation(places)
+        # Before sorting, or the shortest rows would be dropped in every epoch.
+        places = places[: len(places) - len(places) % self.budget.full_rows]
+        if not len(places):
+            return []
         packs = self.sizer.packs and self.budget.max_tokens is not None
         if self.sort or packs:
             # Stable, so rows of one length stay in their shuffled order and meet other rows each epoch.
             keys = sizes[places, 0] * (sizes[:, 1].max() + 1) + sizes[places, 1]
             places = places[np.argsort(-keys, kind="stable")]
         if packs:
-            order, bounds = self.budget.pack(sizes[places, 1], self.sizer.multiple)
+            lengths = sizes[places].prod(axis=1) if self._flattens else sizes[places, 1]
+            order, bounds = self.budget.pack(lengths, self.sizer.multiple)
             places = places[order]
         else:
             bounds = self.budget.cut(sizes[places])
@@ -260,3 +343,10 @@ class Plan:
         if self.order == "input":
             return [batches[index] for index in np.minimum.reduceat(places, bounds[:-1]).argsort().tolist()]
         return [batches[-1], *batches[:-1]] if self.order == "probe" else batches
+
+
+def _jobs(window: Window, batches: list[Ints], families: Ints | None, collator: Any) -> Iterator[Job]:
+    for places in batches:
+        job = Job.of(window.ids, places, window.held, collator)
+        job.families = None if families is None else families[places]
+        yield job

@@ -19,7 +19,7 @@ from batchloom.batching import arrow_values
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field, field_for
-from batchloom.batching.names import IDS, LABELS
+from batchloom.batching.names import IDS, LABELS, PLACES
 from batchloom.batching.reading import Rows, as_objects, check_rows, own_copy, raw_columns
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array, Ints, Layout
@@ -226,7 +226,8 @@ class RowSizer:
             known = self._counted({path: at for path, at in batch.known_placements.items() if at.source and at.widths})
             widths = [[at.widths[axis] for axis in self._axes(path, at.layout.shapes)] for path, at in known.items()]
             return [(batch.num_rows * math.prod(own[:-1]), own[-1]) for own in widths]
-        leaves = [((IDS,), batch[IDS]), ((LABELS,), batch.get(LABELS))] if IDS in batch else walk(dict(batch))
+        labels = None if PLACES in batch else batch.get(LABELS)  # There they stay padded, and are not computed.
+        leaves = [((IDS,), batch[IDS]), ((LABELS,), labels)] if IDS in batch else walk(dict(batch))
         return [
             (math.prod(leaf.shape[:-1]), leaf.shape[-1])
             for path, leaf in leaves

@@ -24,6 +24,7 @@ from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.layout import offsets_of
 from batchloom.core.tree import Children, Path, walk
+from batchloom.loading.stream_state import StreamState
 
 # Taking rows from one chunk is several times quicker, so smaller tables are copied into one. Larger ones stay where
 # they are, which is usually a memory-mapped file.
@@ -188,6 +189,7 @@ class UsersStream(Stream):
         super().__init__(data)
         self._has_given_rows = False
         self._begun: tuple[StreamReader, Any] | None = None
+        self.state = StreamState(data)
 
     def peek(self, size: int) -> IndexedRows:
         """The first rows. The next reader goes on with this one, since the data may not be able to start again."""
@@ -205,11 +207,20 @@ class UsersStream(Stream):
         begun, self._begun = self._begun, None
         return begun[0] if begun is not None and begun[1] == _epoch_of(self.data) else super().open()
 
-    def _items(self) -> Iterator[Any]:
+    def open_at(self, state: str, rows: int) -> StreamReader:
+        """From a state that the data had after so many rows."""
+        self._begun, self._started = None, True
+        return StreamReader(self._items(state, rows))
+
+    def rewind(self) -> None:
+        self._started = False
+        self.state.rewind()
+
+    def _items(self, state: str | None = None, skipped: int = 0) -> Iterator[Any]:
         expected, items, rows = None, 0, 0
         with suppress(TypeError, NotImplementedError):
             expected = len(self.data)  # type: ignore[arg-type]
-        for items, item in enumerate(self.data, 1):
+        for items, item in enumerate(self.state.items(state), 1):
             if items == 1:
                 self._has_given_rows = True
                 with suppress(TypeError):
@@ -218,9 +229,9 @@ class UsersStream(Stream):
             yield _snapshot(item)
         if not items and (self._has_given_rows or id(self.data) in _gave_rows):
             raise _spent("the data gave rows before and gives none now, as an iterator that has been read already does")
-        if expected not in (None, items, rows):
+        if expected not in (None, items, rows + skipped) and not (skipped and items != rows):  # It may count tables.
             raise BatchError(
-                f"the data says that it has {count(expected or 0, 'row')}, but it gave {rows:,}. "
+                f"the data says that it has {count(expected or 0, 'row')}, but it gave {rows + skipped:,}. "
                 "Make it give every row, or mend or remove its __len__."
             )
 
@@ -239,6 +250,12 @@ class StreamReader:
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
         self._rest: list[pa.Table] = []
+        self._put_back = 0
+
+    @property
+    def ahead(self) -> int:
+        """How many rows the stream has given that have not been read."""
+        return self._put_back + sum(map(len, self._rest))
 
     def read(self, size: int) -> IndexedRows:
         """The next `size` rows; fewer only at the end."""
@@ -252,6 +269,8 @@ class StreamReader:
             else:
                 rows.append(item)
                 held += 1
+            if self._put_back:
+                self._put_back -= len(tables[-1]) if tables else 1
         if rows and tables:
             raise BatchError("the stream yields both rows and Arrow tables. Yield one kind only.")
         if not tables:
@@ -261,6 +280,7 @@ class StreamReader:
         return ArrowRows(table.slice(0, size))
 
     def put_back(self, held: IndexedRows) -> None:
+        self._put_back = self.ahead + len(held)
         self._items, self._rest = chain(as_items(held.data), self._rest, self._items), []
 
 

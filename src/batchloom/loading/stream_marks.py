@@ -11,11 +11,14 @@ import numpy as np
 
 from batchloom.core.errors import BatchError
 from batchloom.distributed.agreement import differences
+from batchloom.loading.bookmarks import Reading
 from batchloom.loading.digest import digest_fields
 from batchloom.loading.plan import Job, Plan
 
 Marks = Mapping[str, Any]
 NO_MARKS: Marks = {"windows": 0, "rows": 0, "order": 0, "fields": {}}
+# A window's jobs, the checksums up to its end, and the bookmark at its start if the stream has a state.
+Marked = tuple[list[Job], Marks, Marks | None]
 # To digest every batch would take as long as collating it, and in the main process.
 _ONE_BATCH_IN = 16
 
@@ -27,10 +30,11 @@ def other_data(how: str) -> BatchError:
     )
 
 
-def marked_windows(plan: Plan, epoch: int) -> Iterator[tuple[list[Job], Marks]]:
-    """Each window's jobs, and checksums so far: of every batch's ids, and of some batches' rows."""
-    marks = NO_MARKS
-    for jobs in map(list, plan.jobs_by_window(epoch)):
+def marked_windows(plan: Plan, epoch: int, bookmark: Marks | None = None) -> Iterator[Marked]:
+    """The checksums are of every batch's ids, and of some batches' rows."""
+    reading = Reading(plan, epoch, bookmark)
+    marks, before = NO_MARKS if bookmark is None else bookmark["marks"], None
+    for jobs in map(list, plan.jobs_by_window(epoch, reading.cursor)):
         ids = np.array([row for job in jobs for row in (*job, -1)], "<i8")
         fields = dict(marks["fields"])
         for job in jobs[:: _ONE_BATCH_IN if marks["windows"] else 1]:
@@ -42,20 +46,24 @@ def marked_windows(plan: Plan, epoch: int) -> Iterator[tuple[list[Job], Marks]]:
             "order": zlib.crc32(ids.tobytes(), marks["order"]),
             "fields": fields,
         }
-        yield jobs, marks
+        after = reading.bookmark()
+        yield jobs, marks, before
+        before = after and {**after, "marks": marks}
 
 
-def replayed_windows(plan: Plan, epoch: int, saved: Marks) -> Iterator[tuple[list[Job], Marks]]:
+def replayed_windows(plan: Plan, epoch: int, saved: Marks, bookmark: Marks | None) -> Iterator[Marked]:
     """`marked_windows`, refused before any window is given that the saved loader had not reached."""
     marks = NO_MARKS
-    for jobs, marks in marked_windows(plan, epoch):
+    for jobs, marks, before in marked_windows(plan, epoch, bookmark):
         if marks["windows"] == saved["windows"]:
             if marks["rows"] != saved["rows"]:
                 raise other_data(f"{saved['rows']:,} rows had been read, and the stream now gives {marks['rows']:,}")
-            differing = differences([saved["fields"], marks["fields"]]).keys()
-            if marks["order"] != saved["order"] or (differing and not differing <= _drawn(plan, epoch, jobs, marks)):
+            differing = set(differences([saved["fields"], marks["fields"]]))
+            if differing and bookmark is None:
+                differing = differing - _drawn(plan, epoch, jobs, marks)
+            if marks["order"] != saved["order"] or differing:
                 raise other_data(f"the stream's first {saved['rows']:,} rows are not the same")
-        yield jobs, marks
+        yield jobs, marks, before
     if marks["windows"] < saved["windows"]:
         raise other_data(f"{saved['rows']:,} rows had been read, and the stream now ends after {marks['rows']:,}")
 
@@ -64,7 +72,7 @@ def _drawn(plan: Plan, epoch: int, jobs: list[Job], marks: Marks) -> set[str]:
     """The fields that each replay draws anew, as augmentation does, if another field shows the rows to be the same."""
     if isinstance(plan.source.data, Iterator):
         return set()
-    _, again = next(islice(marked_windows(plan, epoch), marks["windows"] - 1, None), (None, NO_MARKS))
+    again = next(islice(marked_windows(plan, epoch), marks["windows"] - 1, None), (None, NO_MARKS))[1]
     drawn = set(differences([marks["fields"], again["fields"]]))
     telling = differences([digest_fields(job.only([row]).rows) for job in jobs[:8] for row in range(len(job))])
     return drawn if telling.keys() - drawn else set()

@@ -12,13 +12,14 @@ from torch.utils.data import IterableDataset
 from batchloom.batching.names import COMPLETION, IDS
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
-from batchloom.loading.sources import IndexedRows, Stream, is_instance, open_source
+from batchloom.loading.sources import IndexedRows, Stream, UsersStream, is_instance, open_source
 from batchloom.text.encoder import Encoder
 from batchloom.text.examples import COLUMNS, LABEL
 
 Fields = dict[str, Any]
 # A tokenizer's encodings take a hundred times the room of their text.
 _BLOCK_ROWS = 256
+_START: dict[str, Any] = {"source": None, "given": 0, "rows": 0}
 
 
 def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: str = " ") -> Any:
@@ -49,6 +50,7 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
         return _encode_frame(data, job)
     source = open_source(data)
     if isinstance(source, Stream):
+        assert isinstance(source, UsersStream)
         stream = EncodedStream(source, job)
         return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
     blocks = (source.span(start, min(start + _BLOCK_ROWS, len(source))) for start in _starts(source))
@@ -107,19 +109,42 @@ class EncodedRows:
 class EncodedStream(IterableDataset[Any]):
     """Encodes a stream as it is read, and can be read again as its source can."""
 
-    def __init__(self, source: Stream, job: _Job) -> None:
+    def __init__(self, source: UsersStream, job: _Job) -> None:
         self._source, self._job = source, job
+        self._place = self._loaded = _START
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """If the source has one: its state after `given` rows, and how many `rows` have been passed on."""
+        return dict(self._place) if hasattr(self._source.data, "load_state_dict") else None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["source"] is None:
+            self._source.rewind()
+        self._loaded = state
 
     def __iter__(self) -> Iterator[Any]:
-        reader, first = self._source.open(), 0
-        while len(rows := reader.read(_BLOCK_ROWS).data):
-            gained = _with_masks(self._job.block(rows, range(first, first + len(rows))))
-            self._job.say(is_done=False)
-            if isinstance(rows, ARROW_TABLES):
-                yield _joined(rows, _table(gained, first, gained[0]))
-            else:
-                yield from ({**row, **fields} for row, fields in zip(rows, gained, strict=True))
-            first += len(rows)
+        source, place, self._loaded = self._source, self._loaded, _START
+        reader = source.open() if place["source"] is None else source.open_at(place["source"], place["given"])
+        passed = place["given"] + len(reader.read(place["rows"] - place["given"]))
+        try:
+            while True:
+                if passed and not reader.ahead and (state := source.state.now()) is not None:
+                    place = {"source": state, "given": passed}
+                if not len(rows := reader.read(_BLOCK_ROWS).data):
+                    return
+                for item in self._encoded(rows, passed):
+                    passed += len(item) if isinstance(item, ARROW_TABLES) else 1
+                    self._place = {**place, "rows": passed}
+                    yield item
+        finally:
+            self._place = _START
+
+    def _encoded(self, rows: Rows, first: int) -> Iterable[Any]:
+        gained = _with_masks(self._job.block(rows, range(first, first + len(rows))))
+        self._job.say(is_done=False)
+        if isinstance(rows, ARROW_TABLES):
+            return [_joined(rows, _table(gained, first, gained[0]))]
+        return ({**row, **fields} for row, fields in zip(rows, gained, strict=True))
 
     def set_epoch(self, epoch: int) -> None:
         if hasattr(self._source.data, "set_epoch"):
