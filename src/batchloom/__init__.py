@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from batchloom.results.results import Results
     from batchloom.running.api import evaluate, predict
     from batchloom.running.executors.generate import Generate
+    from batchloom.running.log_probs import log_probs
     from batchloom.text.encode import encode
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "evaluate",
     "gather",
     "loader",
+    "log_probs",
     "pad_across_processes",
     "predict",
 ]
@@ -72,6 +74,7 @@ _HOMES = {
     "evaluate": "running.api",
     "gather": "distributed.collectives",
     "loader": "loading.loader",
+    "log_probs": "running.log_probs",
     "pad_across_processes": "distributed.collectives",
     "predict": "running.api",
 }

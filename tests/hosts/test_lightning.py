@@ -13,12 +13,13 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 import batchloom as bl
 from batchloom.lightning import DataModule, Evaluation
 from tests.distributed.ranks import on_ranks
-from tests.hosts.trainers import loss_alone, weights, without_dropout
+from tests.hosts.trainers import after_one_step, loss_alone, skip_unless_packs, weights, without_dropout
 from tests.other_collators import each_alone, graphs
 from tests.support import (
     a_class,
     alone,
     assert_close,
+    family_rows,
     leaking_late,
     random_lengths,
     tags,
@@ -354,3 +355,18 @@ def test_another_collator_is_called_again_and_its_batch_passes_the_modules_hooks
         trainer(evaluation).validate(Graphs(), data, verbose=False)
     expected = each_alone(model, [{**row, "x": row["x"] * 2} for row in rows], collator)
     assert_close(evaluation.results.column("nodes"), [outputs["nodes"] for outputs in expected])
+
+
+def test_training_on_shared_batches_validates_by_row():
+    class Sharing(Module):
+        def training_step(self, batch):
+            return -bl.log_probs(self.model, batch).sum() / (batch["labels"][:, 1:] != -100).sum()
+
+    rows, module, evaluation = family_rows(9), Sharing("ForCausalLM", "llama"), Evaluation()
+    skip_unless_packs(module.model)
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.1)
+    data = DataModule(rows, rows, collator=bl.Collator(pack=True, share=True), max_tokens=512)
+    trainer(evaluation, max_epochs=1).fit(module, data)
+    labelled = [{**row, "labels": row["input_ids"]} for row in rows]
+    assert_close(weights(module), after_one_step(tiny("llama", "ForCausalLM"), labelled, 1))
+    assert evaluation.results.metrics["loss"] == pytest.approx(loss_alone(module.model, labelled, 1), rel=1e-5)

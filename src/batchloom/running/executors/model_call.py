@@ -106,7 +106,10 @@ def refuse_unknown_ids(model: ModelInfo, batch: Batch) -> None:
 def _refuse_outside(values: torch.Tensor, size: int, allowed: list[int], field: str, noun: str, fix: str) -> None:
     values = values.long()
     outside = (values < 0) | (values >= size)
-    if outside.any() and (outside := outside & ~torch.isin(values, torch.tensor(allowed, dtype=torch.int64))).any():
+    if (
+        outside.any()
+        and (outside := outside & ~torch.isin(values, values.new_tensor(allowed, dtype=torch.int64))).any()
+    ):
         raise BatchError(
             f"{noun} {int(values[outside][0])} is outside the model's range of 0 to {size - 1}. {fix}",
             field=field,

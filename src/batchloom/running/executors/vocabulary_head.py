@@ -23,6 +23,7 @@ _AFTER_HEAD: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "logit_scale": torch.mul,
     "logits_scaling": torch.div,
 }
+Steps = list[tuple[Callable[[torch.Tensor, float], torch.Tensor], float]]
 
 
 class HeadDiffersError(Exception):
@@ -39,9 +40,7 @@ class TargetScores(NamedTuple):
 class Head:
     def __init__(self, model: ModelInfo, finds_misses: bool) -> None:
         self._layer, self._finds_misses, self._is_known = model.head, finds_misses, False
-        config = text_config(model.inner)
-        settings = ((after, getattr(config, name, None)) for name, after in _AFTER_HEAD.items())
-        self._after = [(after, value) for after, value in settings if isinstance(value, (int, float)) and value]
+        self._after = steps_after_head(model)
 
     def inputs(self, forward: Callable[[], dict[str, Any]]) -> tuple[dict[str, Any], torch.Tensor]:
         """The outputs of `forward` less the logits, and the states that it gave the head.
@@ -59,8 +58,7 @@ class Head:
             return (inputs[0][:1, : 0 if self._is_plain() else 1],)
 
         def make_up(_: nn.Module, __: Any, made: torch.Tensor) -> torch.Tensor:
-            values = torch.linspace(-1, 1, made.shape[-1], device=made.device) ** 3 * _LARGEST_LOGIT
-            seen.append(values.to(made.dtype).repeat(1, _SAMPLE_POSITIONS, 1))
+            seen.append(made_up_logits(made.shape[-1], made))
             return seen[-1].clone()
 
         with self._layer.register_forward_pre_hook(narrow), self._layer.register_forward_hook(make_up):
@@ -80,7 +78,7 @@ class Head:
 
     def scores(self, states: torch.Tensor, targets: torch.Tensor, owners: Ints | None = None) -> TargetScores:
         """Each state has one target, unless `owners` gives the state of each, in rising order."""
-        positions, columns = _TILE.get(states.device.type, _GPU_TILE)
+        positions, columns = tile_for(states.device)
         size = positions if self._is_plain() else positions // 8
         owners, targets = np.arange(len(states)) if owners is None else owners, targets.to(states.device)
         parts = []
@@ -128,6 +126,23 @@ class Head:
         """An offloaded, sharded or adapted head has to be called. Only a plain one can be cut by its weights."""
         layer = self._layer
         return type(layer) is nn.Linear and "forward" not in vars(layer) and type(layer.weight) is nn.Parameter
+
+
+def steps_after_head(model: ModelInfo) -> Steps:
+    """What its config says that the model does to its head's output."""
+    config = text_config(model.inner)
+    settings = ((after, getattr(config, name, None)) for name, after in _AFTER_HEAD.items())
+    return [(after, value) for after, value in settings if isinstance(value, (int, float)) and value]
+
+
+def tile_for(device: torch.device) -> tuple[int, int]:
+    """How many positions, and how many entries of the vocabulary."""
+    return _TILE.get(device.type, _GPU_TILE)
+
+
+def made_up_logits(width: int, like: torch.Tensor) -> torch.Tensor:
+    values = torch.linspace(-1, 1, width, device=like.device) ** 3 * _LARGEST_LOGIT
+    return values.to(like.dtype).repeat(1, _SAMPLE_POSITIONS, 1)
 
 
 def own_positions(values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
