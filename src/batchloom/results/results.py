@@ -21,6 +21,7 @@ from batchloom.core.ragged import Ragged, as_numpy, fill_value
 from batchloom.core.tree import Path, is_under, name_of, nest
 from batchloom.results import export
 from batchloom.results.chunk import Chunk, Contents, loaded
+from batchloom.results.joining import joined
 from batchloom.results.opening import open_folder
 
 
@@ -103,6 +104,16 @@ class Results(Sequence[dict[str, Any]]):
     def to_arrow(self) -> pa.Table:
         """A table in memory: `row_id`, then a column for each kept leaf under its dotted name."""
         return export.to_reader(self._contents).read_all()
+
+    def join(self, data: Any, prefix: str = "") -> Any:
+        """The rows that were evaluated, each with its results as further fields, whose names start with `prefix`.
+
+        A table, a `DataFrame` and a `datasets.Dataset` each give another of their kind. Other data gives a list.
+        """
+        if self._contents.present is not None or not self.names:
+            raise BatchError(f"only finished results can be joined, and they need something in {option('keep')}.")
+        table = self.to_arrow().remove_column(0)
+        return joined(data, table.rename_columns([prefix + name for name in table.column_names]))
 
     def to_pandas(self) -> Any:
         """`to_arrow()` as a `pandas.DataFrame`."""
