@@ -1,5 +1,6 @@
 import datasets
 import pytest
+import torch
 
 import batchloom as bl
 from batchloom.hf import TrainerMixin
@@ -95,3 +96,63 @@ def test_preference_pairs_keep_to_the_budget():
     ).train()
     assert 96 < max(shape.numel() for shape in shapes) <= 128
     assert sum(shape[0] for shape in shapes) == 2 * len(rows)
+
+
+PAIRS = [{"prompt": "a " * n, "chosen": "b " * (n % 5 + 1), "rejected": "c " * (21 - n)} for n in random_lengths(9)]
+
+
+def _preference_step(count, budget=None, stores=False):
+    """One step over all pairs: by trl alone in one batch, or with the mixin in batches of unequal size."""
+    model, reference = tiny("llama", "ForCausalLM"), tiny("llama", "ForCausalLM", initializer_range=0.2)
+    sizes = {"per_device_train_batch_size": count, "gradient_accumulation_steps": 16 if budget else 1}
+    logs = {"logging_strategy": "steps", "logging_steps": 1}
+    options = arguments(kind=trl.DPOConfig, bf16=False, precompute_ref_log_probs=stores, **sizes, **logs, **ONE_STEP)
+    kind = type("Preferences", (TrainerMixin, trl.DPOTrainer), {}) if budget else trl.DPOTrainer
+    data = {"train_dataset": datasets.Dataset.from_list(PAIRS[:count]), **({"max_tokens": budget} if budget else {})}
+    trainer = kind(model, reference, options, processing_class=word_tokenizer(eos_token="[SEP]"), **data)
+    trainer.train()
+    return trainer.state.log_history[0]["loss"], weights(model)
+
+
+@pytest.mark.parametrize(("ranks", "count", "stores"), [(1, 9, False), (1, 9, True), (2, 9, False), (2, 1, False)])
+def test_preference_pairs_under_a_budget_give_trls_own_loss_and_weights(ranks, count, stores):
+    loss, expected = _preference_step(count)
+    arguments = count, 160, stores
+    for own, found in on_two(_preference_step, *arguments) if ranks == 2 else [_preference_step(*arguments)]:
+        assert own == pytest.approx(loss, rel=1e-5)
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("settings", [{"loss_type": "dft"}, {"packing": True, "max_length": 24}])
+def test_fine_tuning_under_a_budget_gives_trls_own_loss_and_weights(settings):
+    def step(kind, size, steps, **budget):
+        model, sizes = tiny("llama", "ForCausalLM"), {"per_device_train_batch_size": size}
+        options = arguments(
+            kind=trl.SFTConfig, bf16=False, gradient_accumulation_steps=steps, **sizes, **settings, **ONE_STEP
+        )
+        tokenizer, data = word_tokenizer(eos_token="[SEP]"), datasets.Dataset.from_list(ROWS)
+        trainer = kind(model, options, train_dataset=data, processing_class=tokenizer, **budget)
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: positions.append(ids[0].numel()))
+        return trainer.train().training_loss, weights(model)
+
+    positions = []
+    loss, found = step(Tuner, 1, 64, max_tokens=50)
+    assert 25 < max(positions) <= 50
+    own_loss, expected = step(trl.SFTTrainer, len(ROWS), 1)
+    assert loss == pytest.approx(own_loss, rel=1e-5)
+    assert_close(found, expected)
+
+
+def test_a_shared_dpo_step_has_trls_loss_and_gradients():
+    tokenizer, model = word_tokenizer(eos_token="[SEP]"), tiny("llama", "ForCausalLM")
+    ended = [{**pair, **{name: pair[name] + "[SEP][SEP]" for name in ("chosen", "rejected")}} for pair in PAIRS]
+    rows = bl.encode(ended, tokenizer)  # trl scores the end token that it appends, and the tokenizer's own.
+    collator = bl.Collator(tokenizer, objective=bl.Choices(), pack=True, share=True, model=model)
+    reference = bl.evaluate(tiny("llama", "ForCausalLM", initializer_range=0.2), rows, collator, keep=["log_prob"])
+    batch = collator(reference.join(rows, prefix="ref_"))
+    chosen, rejected = (bl.log_probs(model, batch) - batch["ref_log_prob"]).unbind(1)
+    (loss := -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected)).mean()).backward()
+    torch.optim.SGD(model.parameters(), ONE_STEP["learning_rate"]).step()
+    own_loss, expected = _preference_step(len(PAIRS))
+    assert loss.item() == pytest.approx(own_loss, rel=1e-5)
+    assert_close(weights(model), expected)

@@ -15,8 +15,9 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field
-from batchloom.batching.names import LABEL_ALIASES, LABELS
+from batchloom.batching.names import COMPLETION, LABEL_ALIASES, LABELS, PLACES
 from batchloom.batching.objectives.base import Objective
+from batchloom.batching.objectives.choices import Choices
 from batchloom.batching.reading import own_copy
 from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.model import Borrowed, parameters_of, unwrap
@@ -58,6 +59,8 @@ class TrainerData:
 
     def takes(self, column: str) -> bool:
         """Whether the model gets the column."""
+        if column == COMPLETION and isinstance(getattr(self.collator, "objective", None), Choices):
+            return True  # The batch has no labels for its tokens.
         return column not in self._removed and (self._taken is None or column in self._taken)
 
     def reads(self, column: str) -> bool:
@@ -69,7 +72,7 @@ class TrainerData:
         if self._named is None or not isinstance(batch, Batch):
             return []
         made = {path[0] for path, placement in batch.known_placements.items() if placement.derived}
-        return [name for name in batch if name in made and name not in self._named]
+        return [name for name in batch if name in made and name not in (*self._named, PLACES)]
 
     def peek(self, number: int) -> list[Any]:
         """The first rows. From now on a stream starts from its first row, also one that can be read only once."""
@@ -160,6 +163,8 @@ def is_stream(rows: Any) -> bool:
 
 class Filtered:
     """A collator that gets only the columns which it reads, and gives only those which the model takes."""
+
+    heeds_weight = True  # The trainer gives a filler's loss no weight, so one need not have labels to blank out.
 
     def __init__(self, collator: Callable[[Any], Any], data: TrainerData, carried: Collection[str] = ()) -> None:
         self.collator, self._data, self._carried = collator, copy.copy(data), carried

@@ -52,20 +52,34 @@ class Epochs(TrainerCallback):
         self.loader: Loader | None = None
         self.collator: Any = None
         self._is_stream, self._epoch = False, 0
+        self._saved: dict[str, Any] = {}
 
     def follow(self, loader: Loader | None, collator: Any, is_stream: bool) -> None:
-        self.loader, self.collator, self._is_stream = loader, collator, is_stream
+        self.loader, self.collator, self._is_stream, self._saved = loader, collator, is_stream, {}
 
     def check_resume(self, checkpoint: str) -> None:
         """The stock trainer resumes by a count of batches, which means the same rows only under the same plan."""
         file = Path(checkpoint) / _PLAN_FILE
         if self.loader is not None and file.is_file():
-            self.loader.load_state_dict({**json.loads(file.read_text()), "epoch": 0, "batches_done": 0})
+            self._saved = json.loads(file.read_text())
+            self.loader.load_state_dict({**self._saved, "epoch": 0, "batches_done": 0})
         elif self.loader is not None or file.is_file():
             warn(
                 f"{checkpoint} was trained {'with' if file.is_file() else 'without'} max_tokens=, so its steps were "
                 "other batches. The epoch in which it stopped will repeat some rows and miss others."
             )
+
+    def resume_stream(self, batches: int) -> bool:
+        """Let the loader skip this many batches by itself, if it has saved where its stream was after them."""
+        saved = self._saved
+        if (
+            self.loader is None
+            or not self._is_stream
+            or (saved.get("epoch"), saved.get("batches_done")) != (0, batches)
+        ):
+            return False
+        self.loader.load_state_dict(saved)
+        return True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # To the stock trainer, all steps over a stream count as its first epoch when it resumes.

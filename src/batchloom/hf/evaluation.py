@@ -13,6 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from batchloom.batching.collator import Collator
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.base import Objective
+from batchloom.batching.objectives.causal import CausalLM
 from batchloom.core.errors import NotByRowsError, warn
 from batchloom.core.model import ModelInfo, config_value
 from batchloom.core.tree import Path, map_leaves
@@ -125,6 +126,8 @@ class Evaluation:
         outputs = self._first_outputs(step) if self._generation is None or self._has_labels else {}
         kept = list(self._options.keep or ())
         has_loss = self._options.wants_loss and bool("loss" in outputs or (outputs and self._options.loss))
+        if has_loss and isinstance(getattr(self._collator, "objective", None), CausalLM) and "loss" not in kept:
+            kept.append("loss")  # Which examples a language model finds hard is the first thing to look at.
         losses, loss_metrics = ["loss"] * (self._predicts and has_loss and "loss" in wanted), {}
         own = [name for name in (LABEL_IDS, INPUTS) if name in outputs] + losses
         if self._generation is not None:  # The loss takes a pass of its own.

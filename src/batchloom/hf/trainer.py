@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, get_last_checkpoint
 
+from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError, NotByRowsError, Wording, require_positive
@@ -18,6 +19,7 @@ from batchloom.distributed.ranks import Ranks
 from batchloom.hf.columns import Filtered, TrainerData, is_stream
 from batchloom.hf.epochs import Epochs, training_loader
 from batchloom.hf.evaluation import Evaluation
+from batchloom.hf.language_loss import mean_loss, uses_log_probs
 from batchloom.hf.preparation import prepared_for_evaluation
 from batchloom.hf.stock_loader import require_same_batches
 from batchloom.hf.stock_loop import in_stock_loop, may_run_in_stock_loop
@@ -102,7 +104,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         self.results: Results | None = None
         self._epochs, self._checkpoint = Epochs(), None
         self._counter: LabelCounter | None = None
-        self._evaluated = False
+        self._evaluated = self._uses_log_probs = False
         self._shares: dict[int, tuple[Any, float]] = {}
         self._generation: dict[str, Any] | None = None
         super().__init__(*args, **kwargs)
@@ -126,6 +128,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         if isinstance(collator, Collator):
             collator = copy.copy(collator)
             collator.bind_model(self.model)
+        self._uses_log_probs = uses_log_probs(self, collator)
         if self.max_tokens is not None or isinstance(collator, Collator):
             data = TrainerData(self, loader, self.train_dataset)
             rows, filtered = data.narrowed(self._run_options.lengths), Filtered(collator, data)
@@ -147,6 +150,11 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             self._epochs.check_resume(self._checkpoint)
         return loader
 
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if dataloader is self._epochs.loader and self._epochs.resume_stream(num_batches):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any) -> Any:
         if self._epochs.loader is None and self.max_tokens is not None:
             raise BatchError(f"{type(self).__name__} makes its own training batches. Leave out max_tokens=.")
@@ -160,7 +168,10 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         step = super().training_step
         if (share := self._shares.pop(id(inputs), None)) is None:
             return step(model, inputs, num_items_in_batch)
-        return weighted_step(self, lambda: step(model, inputs, share[0]), share[1])
+        if isinstance(inputs, Batch):  # When the stock trainer moves a batch, it forgets where the rows lie.
+            inputs = inputs.to(self.args.device, non_blocking=self.args.device.type == "cuda")
+        compute_loss = mean_loss if self._uses_log_probs else self.compute_loss
+        return weighted_step(self, lambda: step(model, inputs, share[0]), share[1], compute_loss)
 
     # Evaluation.
 

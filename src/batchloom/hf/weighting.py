@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
-from batchloom.batching.names import IDS, IGNORE, LABELS
+from batchloom.batching.names import IDS, IGNORE, LABELS, PLACES
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import warn
 from batchloom.core.model import shifts_labels
-from batchloom.hf.subclasses import has_own_loss
+from batchloom.core.tree import map_leaves
+from batchloom.distributed.collectives import gather
+from batchloom.hf.subclasses import has_own_loss, needs_equal_steps
 
 
 class LabelCounter:
@@ -30,6 +32,8 @@ class LabelCounter:
 
     def scored(self, batch: Mapping[str, Any]) -> int:
         name = next((name for name in self._names if torch.is_tensor(batch.get(name))), None)
+        if name is None and PLACES in batch:
+            return len(batch[PLACES])
         if name is None:
             return next((len(value) for value in batch.values() if torch.is_tensor(value) and value.ndim), 1)
         labels, ids, shifts = batch[name], batch.get(IDS), self._shifts
@@ -72,9 +76,22 @@ def _on_one_device(trainer: Any) -> AbstractContextManager[Any]:
     return swapped(parallel, device_ids=[])  # It then calls its module, under the same mixed precision.
 
 
-def weighted_step(trainer: Any, step: Callable[[], Any], factor: float) -> Any:
-    """Run the stock trainer's step with its own scaling turned off, and the loss times `factor`."""
-    compute_loss = trainer.compute_loss
+def _with_uneven_gathers(trainer: Any) -> AbstractContextManager[Any]:
+    """Under a budget the ranks have different numbers of rows, and trl's step gathers a value for each."""
+    even = trainer.accelerator.gather
+
+    def uneven(_: Any, leaf: Any) -> Any:
+        if not (torch.is_tensor(leaf) and leaf.ndim):
+            return even(leaf)
+        return torch.stack(rows) if (rows := gather(leaf)) else leaf
+
+    if trainer.args.world_size == 1 or needs_equal_steps(trainer) == "XLA":
+        return nullcontext()
+    return swapped(trainer.accelerator, gather=lambda tensor: map_leaves(uneven, tensor))
+
+
+def weighted_step(trainer: Any, step: Callable[[], Any], factor: float, compute_loss: Callable[..., Any]) -> Any:
+    """Run the stock trainer's step with its own scaling turned off, and this loss times `factor`."""
 
     def scaled(*args: Any, **kwargs: Any) -> Any:
         returned = compute_loss(*args, **kwargs)
@@ -84,6 +101,7 @@ def weighted_step(trainer: Any, step: Callable[[], Any], factor: float) -> Any:
 
     with (
         _on_one_device(trainer),
+        _with_uneven_gathers(trainer),
         swapped(trainer, compute_loss=scaled, current_gradient_accumulation_steps=1),
         swapped(trainer.args, gradient_accumulation_steps=1, average_tokens_across_devices=False),
     ):
