@@ -16,7 +16,8 @@ from tests.hosts.trainers import arguments
 from tests.support import random_lengths, tiny, token_rows, word_tokenizer
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if "```python" in page.read_text()]
+RECIPES = ROOT / "docs/recipes.md"
+PAGES = {page for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")] if "```python" in page.read_text()} - {RECIPES}
 # Under this heading is a whole program, which tests/hosts/test_accelerate.py launches.
 LAUNCHED = "## Accelerate\n"
 
@@ -49,12 +50,12 @@ def given(page):
 
 
 def marked(page):
-    downloads = "from_pretrained" in "".join(blocks(page))
+    downloads = "from_pretrained" in "".join(blocks(page.read_text()))
     return pytest.param(page, id=page.name, marks=[pytest.mark.real_model] * downloads)
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text().partition(LAUNCHED)[0], re.DOTALL)
+def blocks(text):
+    return re.findall(r"```python\n(.*?)```", text.partition(LAUNCHED)[0], re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(map(marked, sorted(PAGES))))
@@ -64,11 +65,24 @@ def test_the_pages_code_runs(page, tmp_path, monkeypatch):
     if page.stem == "distributed":
         dist.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
     try:
-        for number, block in enumerate(blocks(page), 1):
+        for number, block in enumerate(blocks(page.read_text()), 1):
             exec(compile(block, f"{page.name}, block {number}", "exec"), names)
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("recipe", RECIPES.read_text().split("\n## ")[1:], ids=lambda recipe: recipe.partition("\n")[0])
+def test_a_recipe_is_a_whole_program_that_prints_its_result(recipe, tmp_path, monkeypatch, capsys, request):
+    monkeypatch.chdir(tmp_path)
+    program = "".join(blocks(recipe))
+    if '"data/' in program:
+        Path("data").symlink_to(request.getfixturevalue("public_data"))
+    exec(compile(program, "the recipe", "exec"), {"__name__": "__main__"})
+    printed = capsys.readouterr().out
+    assert printed
+    assert not re.search(r"\bnan\b", printed)
 
 
 def anchors(page):
