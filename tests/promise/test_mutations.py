@@ -162,7 +162,7 @@ MUTATIONS = {
     ),
     "packing: a row's first token is scored from the row before": (
         "batching/objectives/causal.py",
-        'scored &= batch["position_ids"].numpy() != 0',
+        "scored[:, offsets_of(tokens.layout.shapes[:, 0])[:-1][tokens.layout.shapes[:, 0] > 0]] = False",
         "pass",
         "running/test_language_models.py::test_scores_equal_the_one_row_reference",
     ),

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from batchloom.batching.display import Overview, as_picture, as_text
+from batchloom.batching.joins import Listed
 from batchloom.batching.names import DECODER, IDS, LABEL_ALIASES, LABELS, MASK, TOKEN_POSITIONS
 from batchloom.batching.packing import Packing
 from batchloom.batching.placement import Placement, from_mask, from_positions, like_tokens
 from batchloom.core.errors import BatchError, count
-from batchloom.core.tree import Path, map_leaves, name_of, nest, walk
+from batchloom.core.tree import Children, Path, map_leaves, name_of, nest, split_containers, walk
 
 # The batch whose items this thread has read last.
 _read = threading.local()
@@ -63,6 +64,7 @@ class Batch(dict[str, Any]):
         self.truncated_rows: list[int] = []
         self.weight = 1.0
         self.known_placements: dict[Path, Placement] = {}
+        self.known_lists: dict[Path, Listed] = {}
         self.known_num_rows: int | None = None
         self.packing: Packing | None = None
         if args and (original := self._rebuilt_from(type(args[0]))) is not None:
@@ -101,7 +103,7 @@ class Batch(dict[str, Any]):
     def placements(self) -> dict[Path, tuple[torch.Tensor, Placement]]:
         """Every tensor that has one entry a row, with where the rows lie in it."""
         num_rows, found = self.num_rows, {}
-        for path, leaf in walk(self):
+        for path, leaf in self.leaves():
             placement = self.known_placements.get(path)
             if placement is not None and placement.fits(leaf):
                 found[path] = (leaf, placement)
@@ -110,6 +112,30 @@ class Batch(dict[str, Any]):
                 if len(placement.layout) == num_rows:
                     found[path] = (leaf, placement)
         return found
+
+    def leaves(self) -> Iterable[tuple[Path, Any]]:
+        """Each field with its path. A list with one entry a row is one field."""
+        return walk(self, self._split if self.known_lists else split_containers)
+
+    def _split(self, path: Path, node: Any) -> Children:
+        return None if self._is_listed(path, node) else split_containers(path, node)
+
+    def _is_listed(self, path: Path, node: Any) -> bool:
+        return path in self.known_lists and self.known_lists[path].fits(node)
+
+    def lists(self) -> dict[Path, tuple[list[Any], Listed]]:
+        """Every field that is a list with one entry a row."""
+        leaves = self.leaves() if self.known_lists else ()
+        return {path: (leaf, self.known_lists[path]) for path, leaf in leaves if self._is_listed(path, leaf)}
+
+    def with_joined_rows_apart(self) -> dict[str, Any]:
+        """The fields, with a list of its rows' values in place of each joined one."""
+        apart = {
+            path: [own.to(tensor.device) for own in placement.but(form="torch", present=None).values(tensor)]
+            for path, (tensor, placement) in self.placements().items()
+            if placement.join_axis is not None
+        }
+        return dict(map_leaves(apart.get, self))
 
     def placed(self, name: str) -> tuple[torch.Tensor, Placement] | None:
         """One entry of `placements`."""
@@ -131,6 +157,7 @@ class Batch(dict[str, Any]):
             for path, (tensor, placement) in self.placements().items()
             if not placement.derived
         ]
+        columns += [(listed.source, listed.values(entries)) for entries, listed in self.lists().values()]
         columns += self.meta.columns()
         return [
             nest((path, values[row]) for path, values in columns) for row in range(self.num_rows if self.weight else 0)
@@ -153,8 +180,14 @@ class Batch(dict[str, Any]):
             path: placement.select(tensor, chosen, multiple_of)
             for path, (tensor, placement) in self.placements().items()
         }
-        batch = self.map_tensors(lambda path, tensor: parts[path][0] if path in parts else tensor)
-        batch.known_placements = {path: placement for path, (_, placement) in parts.items()}
+        batch, lists = self.copy(), self.lists()
+        fields: dict[Path, Any] = {path: tensor for path, (tensor, _) in parts.items()}
+        fields |= {path: [entries[row] for row in positions] for path, (entries, _) in lists.items()}
+        batch.update(map_leaves(fields.get, self, self._split))
+        batch.known_placements = {path: placement for path, (_, placement) in parts.items() if not placement.is_gone}
+        for path in parts.keys() - batch.known_placements.keys():
+            _remove(batch, path)
+        batch.known_lists = {path: listed.take(positions) for path, (_, listed) in lists.items()}
         batch.known_num_rows = len(positions)
         batch.meta = Meta((path, [values[row] for row in positions]) for path, values in self.meta.columns())
         batch.row_ids = self.row_ids and [self.row_ids[row] for row in positions]
@@ -177,9 +210,8 @@ class Batch(dict[str, Any]):
         left, placed, tokens = side == "left", self.placements(), self._token_placement()
         moved = {}
         for path, (tensor, old) in placed.items():
-            follows = tokens is not None and np.array_equal(
-                old.layout.shapes[:, : tokens.layout.ndim], tokens.layout.shapes
-            )
+            own = old.layout.shapes[:, : (old.sequence_axis or 0) + 1]
+            follows = tokens is not None and np.array_equal(own[:, -tokens.layout.ndim :], tokens.layout.shapes)
             if old.left != left and old.sequence_axis is not None and (follows or not left) and path[-1] not in DECODER:
                 new = old.but(left=left)
                 moved[path] = (new.place(old.extract(tensor)).to(tensor.device), new)
@@ -260,6 +292,14 @@ class Batch(dict[str, Any]):
 
         given = walk([*args, *(kwargs or {}).values()], split)
         raise _not_a_tensor(next((leaf for _, leaf in given if isinstance(leaf, Batch)), Batch()))
+
+
+def _remove(tree: dict[Any, Any], path: Path) -> None:
+    """And with it each mapping that is then empty."""
+    if len(path) > 1:
+        _remove(tree[path[0]], path[1:])
+    if len(path) == 1 or not tree[path[0]]:
+        del tree[path[0]]
 
 
 def _not_a_tensor(batch: Batch) -> BatchError:

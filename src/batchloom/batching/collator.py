@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchloom.batching.batch import Batch, Meta
+from batchloom.batching.batch import Batch
 from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain, without_ones
 from batchloom.batching.field import Field
-from batchloom.batching.general_path import Entry, align, assemble, limit_lengths, mark_packed, read_entries
+from batchloom.batching.general_path import Read, align, assemble, limit_lengths, mark_packed, read_entries
 from batchloom.batching.isolation import check_isolation
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
@@ -142,11 +142,11 @@ class Collator:
         return self.pad_in_general(rows)
 
     def pad_in_general(self, rows: Rows) -> Batch:
-        entries, meta = self._read(rows)
+        entries, lists, meta = self._read(rows)
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
         if self.packing is not None:
             mark_packed(entries)
-        batch = assemble(entries)
+        batch = assemble(entries, lists)
         if self.packing is not None:
             batch.packing = self.packing
             self.packing.describe(batch, batch.known_placements)
@@ -162,7 +162,7 @@ class Collator:
         rounded up or cut with them.
         """
         try:
-            entries = self._read(check_rows(sample))[0]
+            entries = self._read(check_rows(sample)).entries
         except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
             return self
         return self.knowing({path for path, entry in entries.items() if entry.vary and not entry.follows_tokens})
@@ -190,11 +190,11 @@ class Collator:
         is_target = name in DECODER or (name == LABELS and getattr(self.objective, "has_decoder", False))
         return is_target or (name,) in self.not_per_token
 
-    def _read(self, rows: Rows) -> tuple[dict[Path, Entry], Meta]:
-        entries, meta = read_entries(rows, self.fields, self.pad_values())
+    def _read(self, rows: Rows) -> Read:
+        read = read_entries(rows, self.fields, self.pad_values())
         has_decoder = getattr(self.objective, "has_decoder", False)
-        align(entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
-        return entries, meta
+        align(read.entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
+        return read
 
 
 def collate(rows: Rows, tokenizer: Any = None, **options: Any) -> Batch:

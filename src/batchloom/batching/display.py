@@ -110,7 +110,7 @@ def _padding(placement: Placement | None) -> str:
     if placement is None:
         return ""
     real, positions = placement.positions()
-    notes = []
+    notes = [] if placement.join_axis is None else [f"joined on axis {placement.join_axis}"]
     if real < positions:
         notes.append(f"{1 - real / positions:.1%}{' on the left' * placement.left}")
     if placement.present is not None and not placement.present.all():
@@ -123,7 +123,7 @@ def _states(path: Path, tensor: torch.Tensor, placement: Placement) -> Ints | No
     axis, layout = placement.sequence_axis or 0, placement.layout
     is_marks = tensor.ndim == axis + 2 and not tensor.is_meta and not tensor.is_floating_point()
     is_labels, is_mask = is_marks and path[-1] == LABELS, is_marks and str(path[-1]).endswith("mask")
-    if not tensor.numel() or tensor.ndim < 2:
+    if not tensor.numel() or tensor.ndim < 2 or placement.join_axis is not None or (placement.packed and axis):
         return None
     if not (path[-1] == IDS or is_labels or is_mask or (layout.shapes[:, axis] < placement.widths[axis]).any()):
         return None

@@ -6,8 +6,8 @@ A collator runs its steps in this order: `read_entries`, `align`, `limit_lengths
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,15 @@ import torch
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.column import Column, report_rounding
 from batchloom.batching.field import Field, field_for, is_among, optional_advice, wants_numbers
-from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, TOKEN_POSITIONS, label_alias
+from batchloom.batching.joins import (
+    EDGES_PROBLEM,
+    Listed,
+    check_offsets,
+    is_undeclared_edge_list,
+    read_list,
+    rows_to_join,
+)
+from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, POSITIONS, TOKEN_POSITIONS, label_alias
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.shapes import check_shapes, fill_absent
@@ -39,16 +47,27 @@ class Entry:
     follows_tokens: bool = False
 
 
-def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, float]) -> tuple[dict[Path, Entry], Meta]:
-    """The numeric fields, and the others. `pads` has the padding value of each name that does not pad with 0."""
+class Read(NamedTuple):
+    """The rows' fields: those that become one tensor, those that become a list, and the others."""
+
+    entries: dict[Path, Entry]
+    lists: dict[Path, tuple[list[Any], Listed]]
+    meta: Meta
+
+
+def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, float]) -> Read:
+    """`pads` has the padding value of each name that does not pad with 0."""
     columns = dict(raw_columns(rows, fields))
     _add_declared(fields, columns, len(rows))
     alias = (label_alias([str(path[0]) for path in columns if len(path) == 1]),)
-    entries, objects = {}, []
+    entries, lists, objects = {}, {}, []
     for source, values in columns.items():
         path = (LABELS,) if source == alias else source
+        if field_for(fields, source).join == "list":
+            lists[path] = read_list(as_objects(values), source, fields)
+            continue
         try:
-            entry = _read_field(values, path, field_for(fields, source), pads)
+            entry = _read_field(values, path, field_for(fields, source), pads, columns.get((IDS,)))
         except BatchError as error:
             error.field = error.field or name_of(source)
             raise
@@ -60,7 +79,30 @@ def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, flo
     meta = Meta(objects)
     if len(meta) < len(objects):
         raise BatchError("a field with a dot in its name has the same dotted name as a nested one. Rename it.")
-    return entries, meta
+    for path, entry in entries.items():
+        if entry.field.offset_by is not None:
+            _count_offsets(path, entry, entries, fields)
+    return Read(entries, lists, meta)
+
+
+def _count_offsets(path: Path, entry: Entry, entries: dict[Path, Entry], fields: Mapping[str, Field]) -> None:
+    name = str(entry.field.offset_by)
+    other = next((other for other in entries.values() if name_of(other.placement.source or ()) == name), None)
+    if other is None and field_for(fields, tuple(name.split("."))).join == "concat":
+        counts = np.zeros(len(entry.ragged), np.int64)
+    elif other is not None and other.placement.join_axis is not None:
+        counts = other.ragged.layout.shapes[:, other.placement.join_axis]
+    elif other is not None and not other.ragged.layout.ndim and not other.ragged.values.is_floating_point():
+        counts = other.ragged.values.long().numpy().copy()
+    else:
+        problem = f"offset_by= names {name!r}, which is neither a field with join='concat' nor a whole number a row."
+        raise BatchError(f"{problem} Declare it, or correct the name.", field=name_of(path))
+    try:
+        check_offsets(entry.ragged, counts, name)
+    except BatchError as error:
+        error.field = name_of(path)
+        raise
+    entry.placement.counts = counts
 
 
 def _add_declared(fields: Mapping[str, Field], columns: dict[Path, Any], num_rows: int) -> None:
@@ -70,15 +112,17 @@ def _add_declared(fields: Mapping[str, Field], columns: dict[Path, Any], num_row
             continue
         path: Path = tuple(name.split("."))
         blank_parent = next((known for known in columns if path[: len(known)] == known), None)
-        if field.shape is not None or field.mask is not None:
+        if any(field_for(fields, path[:end]).join == "list" for end in range(1, len(path))):
+            continue
+        if field.shape is not None or field.mask is not None or (field.join == "list" and field.optional):
             if blank_parent is not None and all(value is None for value in as_objects(columns[blank_parent])):
                 del columns[blank_parent]
             columns[path] = [None] * num_rows
-        elif not field.optional:
+        elif not field.may_be_absent:
             warn(f"fields= names {name!r}, but the rows have only {[name_of(path) for path in columns]}.")
 
 
-def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]) -> Entry | None:
+def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float], ids: Any) -> Entry | None:
     if field.meta:
         return None
     column = read_column(values, field.dtype)
@@ -86,7 +130,7 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
         if field == Field() or any(value is not None for value in as_objects(values)):
             _refuse_tensor_options(values, field)
             return None
-        if field.optional and field.shape is None:
+        if field.may_be_absent and field.shape is None:
             return None
         column = _absent_column(len(values), field, path)
     if column.is_rounded:
@@ -94,19 +138,34 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
     present = column.present
     if present is not None and isinstance(values, list) and field == Field() and _may_be_text(column, path):
         return None
-    if present is not None and not field.optional:
+    if present is not None and not field.may_be_absent:
         raise BatchError(
             f"missing or None, but the field is numeric. {optional_advice()}", position=int(present.argmin())
         )
+    pad = pads.get(str(path[-1]), 0) if field.pad is None else field.pad
+    if field.join == "concat":
+        ragged = rows_to_join(column, field)
+        placement = Placement(ragged.layout, (), pad, form=column.form, present=present, join_axis=field.axis)
+        return Entry(ragged, (), field, placement.but(vanishes=field.shape is None))
+    shapes = column.ragged.layout.shapes
+    if is_undeclared_edge_list(path, field) and (shapes != shapes[0]).any():
+        raise BatchError(EDGES_PROBLEM)
+    if path == (POSITIONS,) and field.varying is None and _has_tokens_last(column, ids):
+        field = replace(field, token_axis=1)
     try:
         ragged, vary = check_shapes(column, field)
     except BatchError as error:
         raise among(error, present) from None
-    pad = pads.get(str(path[-1]), 0) if field.pad is None else field.pad
     if present is not None:
         fill_value(pad, ragged.values.dtype)
         ragged = fill_absent(ragged, present, vary, pad)
     return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
+
+
+def _has_tokens_last(positions: Column, ids: Any) -> bool:
+    """Whether a token has several positions, such as a time, a height and a width."""
+    tokens = None if ids is None or positions.ragged.layout.ndim != 2 else read_column(ids)
+    return tokens is not None and np.array_equal(positions.ragged.layout.shapes[:, 1:], tokens.ragged.layout.shapes)
 
 
 def _may_be_text(column: Column, path: Path) -> bool:
@@ -139,6 +198,8 @@ def align(
 ) -> None:
     """Give each field its sequence axis, side and rounding, and note which fields have one entry for each token."""
     for path, entry in entries.items():
+        if entry.placement.vanishes or entry.placement.join_axis is not None:
+            continue
         tokens = entries.get((*path[:-1], IDS)) or entries.get((IDS,))
         axis = 0 if tokens is None else max(tokens.ragged.layout.ndim - 1, 0)
         shapes, placement = entry.ragged.layout.shapes, entry.placement
@@ -147,8 +208,8 @@ def align(
             not for_decoder and path not in not_per_token and tokens is not None and _follows(entry, tokens, path)
         )
         is_target = for_decoder or (not follows_tokens and path[-1] == LABELS and tokens is not None)
-        if is_target:
-            axis = 0
+        if is_target or entry.field.token_axis is not None:
+            axis = entry.field.token_axis or 0
         if axis not in entry.vary:
             continue
         placement.sequence_axis = axis
@@ -168,7 +229,9 @@ def _follows(entry: Entry, tokens: Entry, path: Path) -> bool:
     if entry is tokens:
         return True
     own, theirs = entry.ragged.layout.shapes, tokens.ragged.layout.shapes
-    depth = theirs.shape[1]
+    depth, token_axis = theirs.shape[1], entry.field.token_axis
+    if token_axis is not None:
+        own, theirs, depth = own[:, [token_axis]], theirs[:, -1:], min(depth, 1)
     if own.shape[1] < depth or not depth:
         return False
     if entry.placement.present is None and own.shape == theirs.shape and own.tobytes() == theirs.tobytes():
@@ -177,11 +240,12 @@ def _follows(entry: Entry, tokens: Entry, path: Path) -> bool:
     if entry.placement.present is not None:
         differs &= entry.placement.present
     if not differs.any():
-        if entry.placement.present is not None and path[-1] in (LABELS, *PER_TOKEN) and depth - 1 in entry.vary:
+        is_per_token = token_axis is not None or (path[-1] in (LABELS, *PER_TOKEN) and depth - 1 in entry.vary)
+        if entry.placement.present is not None and is_per_token:
             _give_absent_rows_their_length(entry, tokens)
         return True
-    if path[-1] in PER_TOKEN and own.shape[1] == depth:
-        row = int(differs.argmax())
+    if token_axis is not None or (path[-1] in PER_TOKEN and own.shape[1] == depth):
+        own, row = entry.ragged.layout.shapes, int(differs.argmax())
         raise ShapeError(
             f"shape {tuple(own[row].tolist())}, but the row's input_ids have {tuple(theirs[row].tolist())}. "
             "It needs one entry for each token.",
@@ -196,7 +260,8 @@ def _give_absent_rows_their_length(entry: Entry, tokens: Entry) -> None:
     layout, theirs = entry.ragged.layout, tokens.ragged.layout
     if layout.levels is None and theirs.levels is None:
         shapes = layout.shapes.copy()
-        shapes[:, : theirs.ndim] = theirs.shapes
+        first = max((entry.field.token_axis or 0) + 1 - theirs.ndim, 0)
+        shapes[:, first : first + theirs.ndim] = theirs.shapes
         widened = Layout(shapes)
         entry.ragged = Ragged.unpad(entry.ragged.pad(entry.placement.pad, widened.widths()), widened)
 
@@ -229,7 +294,8 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
     tokens = entries.get((IDS,))
     if tokens is None or tokens.ragged.layout.ndim != 1:
         raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
-    if (positions := entries.pop(("position_ids",), None)) is not None:
+    if (positions := entries.get((POSITIONS,))) is not None and not positions.field.token_axis:
+        del entries[POSITIONS,]
         lengths = tokens.ragged.layout.shapes[:, 0]
         if (odd := positions.ragged.values.numpy() != ranges(np.zeros_like(lengths), lengths)).any():
             problem = "does not count up from 0, as the positions of a packed row must. Leave it out, or do not pack."
@@ -240,16 +306,16 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
         raise BatchError(problem, field=MASK, position=position)
     for entry in entries.values():
         entry.placement.left = False
-        shapes = entry.ragged.layout.shapes
-        is_even = entry.ragged.layout.levels is None and (shapes.shape[1] < 2 or (shapes[:, 1:] == shapes[0, 1:]).all())
-        entry.placement.packed = bool(
-            entry.follows_tokens and is_even and np.array_equal(shapes[:, :1], tokens.ragged.layout.shapes)
-        )
+        if entry.follows_tokens and entry.ragged.layout.levels is None:
+            shapes, axis = entry.ragged.layout.shapes, entry.field.token_axis or 0
+            others = np.delete(shapes, axis, 1)
+            is_whole = np.array_equal(shapes[:, [axis]], tokens.ragged.layout.shapes)
+            entry.placement.packed = is_whole and bool((others == others[0]).all())
 
 
-def assemble(entries: dict[Path, Entry]) -> Batch:
-    """Pad each field, and add the masks."""
-    tensors: dict[Path, torch.Tensor] = {}
+def assemble(entries: dict[Path, Entry], lists: dict[Path, tuple[list[Any], Listed]]) -> Batch:
+    """Pad or join each field, and add the masks and indices."""
+    tensors: dict[Path, Any] = {}
     placements: dict[Path, Placement] = {}
     for path, entry in entries.items():
         placement = placements[path] = entry.placement
@@ -262,12 +328,15 @@ def assemble(entries: dict[Path, Entry]) -> Batch:
         masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]
         if path[-1] == IDS and placement.widths and (*path[:-1], MASK) not in entries and entry.field.mask != MASK:
             masks.append((MASK, tuple(range(len(placement.widths)))))
-        for name, axes in () if placement.packed else masks:
-            beside = (*path[:-1], name)
-            if beside in entries or beside in tensors:
-                raise BatchError(f"its mask is to be named {name!r}, but that name is taken.", field=name_of(path))
-            tensors[beside], placements[beside] = _mask(placement, axes)
-    batch = Batch(nest(tensors.items()))
+        made = {name: _mask(placement, axes) for name, axes in (() if placement.packed else masks)}
+        made |= {} if entry.field.index is None else {entry.field.index: _index(placement)}
+        for name, (tensor, its_placement) in made.items():
+            beside, what = (*path[:-1], name), "index" if name == entry.field.index else "mask"
+            if beside in entries or beside in tensors or beside in lists:
+                raise BatchError(f"its {what} is to be named {name!r}, but that name is taken.", field=name_of(path))
+            tensors[beside], placements[beside] = tensor, its_placement
+    batch = Batch(nest([*tensors.items(), *((path, values) for path, (values, _) in lists.items())]))
+    batch.known_lists = {path: listed for path, (_, listed) in lists.items()}
     batch.known_placements = placements
     if (IDS,) in placements and placements[IDS,].layout.ndim == 1:
         for name in TOKEN_POSITIONS & batch.keys():
@@ -289,3 +358,11 @@ def _mask(placement: Placement, axes: tuple[int, ...]) -> tuple[torch.Tensor, Pl
     if placement.present is not None:
         real[~placement.present] = False
     return torch.from_numpy(real.astype(np.int64)), made
+
+
+def _index(joined: Placement) -> tuple[torch.Tensor, Placement]:
+    """For each entry of a joined field, the position of its row."""
+    layout = Layout(joined.layout.shapes[:, [joined.join_axis or 0]])
+    total, ones = int(layout.shapes.sum()), np.ones(len(layout), np.int64)
+    made = joined.but(layout=layout, widths=(total,), join_axis=0, counts=ones, form="torch", source=None, derived=True)
+    return made.place(Ragged(torch.zeros(total, dtype=torch.int64), layout)), made

@@ -7,6 +7,7 @@ IGNORE = -100
 IDS = "input_ids"
 MASK = "attention_mask"
 LABELS = "labels"
+POSITIONS = "position_ids"
 COMPLETION = "completion_mask"
 LABEL_ALIASES = ("label", "label_ids")
 

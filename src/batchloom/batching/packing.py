@@ -29,6 +29,8 @@ class Packing:
         lengths = np.append(lengths, tokens.widths[0] - lengths.sum())
         lengths = lengths[lengths > 0]
         made = {"position_ids": ranges(np.zeros_like(lengths), lengths)}
+        if (own := placements.get(("position_ids",))) is not None and not own.derived:
+            del made["position_ids"]  # Those with several axes are the rows' own, and are packed with them.
         if self.seq_idx:
             made["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         for name, values in made.items():

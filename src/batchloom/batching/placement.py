@@ -13,7 +13,7 @@ import torch
 
 from batchloom.batching.column import Form
 from batchloom.batching.names import DECODER, IGNORE, LABELS
-from batchloom.core.layout import Bools, Ints, Layout
+from batchloom.core.layout import Bools, Ints, Layout, length_mask, offsets_of
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path
 
@@ -39,6 +39,9 @@ class Placement:
     square: bool = False  # The axis after the sequence axis is one too.
     packed: bool = False  # The tensor has one row, which holds all the rows end to end.
     raised_by: Ints | None = None  # For positions of tokens: the padding before each row's, which they include.
+    join_axis: int | None = None  # The tensor has no axis of rows: they lie end to end on this one.
+    counts: Ints | None = None  # For joined indices: how many things each row has for them to point at.
+    vanishes: bool = False  # Rows that all lack the field make a batch without it.
 
     @classmethod
     def whole(cls, tensor: torch.Tensor) -> Placement:
@@ -64,34 +67,72 @@ class Placement:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (1 if self.packed else len(self.layout), *self.widths)
+        return self.widths if self.join_axis is not None else (1 if self.packed else len(self.layout), *self.widths)
+
+    @property
+    def shared_axis(self) -> int | None:
+        """The axis of a row's value on which all the rows lie end to end, in a pack or in a joined field."""
+        return self.sequence_axis or 0 if self.packed else self.join_axis
 
     def fits(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.Tensor) and tensor.shape == self.shape
 
     def narrowest(self) -> tuple[int, ...]:
         widths = self.layout.widths()
-        if self.packed:
-            widths[0] = int(self.layout.shapes[:, 0].sum())
+        if (shared := self.shared_axis) is not None:
+            widths[shared] = int(self.layout.shapes[:, shared].sum())
         for axis in self.sequence_axes if self.multiple > 1 else ():
             widths[axis] = round_up(widths[axis], self.multiple)
         return tuple(widths)
 
-    def _stored(self) -> Layout:
-        """The layout of the tensor's own rows: a pack is one long row."""
-        if not self.packed:
-            return self.layout
-        return Layout(np.array([[self.layout.shapes[:, 0].sum(), *self.widths[1:]]]))
-
     def place(self, ragged: Ragged) -> torch.Tensor:
-        stored = Ragged(ragged.values, self._stored()) if self.packed else ragged
-        return stored.pad(self.pad, self.widths, self.left_axes)
+        if (axis := self.shared_axis) is None:
+            return ragged.pad(self.pad, self.widths, self.left_axes)
+        values, (whole, widths, real) = self._offset(ragged.values, 1), self._end_to_end(axis)
+        if real is not None:
+            padded = Ragged(values, self.layout).pad(self.pad, widths)
+            values = padded.movedim(axis + 1, 1)[real].movedim(0, axis).reshape(-1)
+        return Ragged(values, whole).pad(self.pad, self.widths).view(self.shape)
 
     def extract(self, tensor: torch.Tensor) -> Ragged:
-        return Ragged(Ragged.unpad(tensor.detach().cpu(), self._stored(), self.left_axes).values, self.layout)
+        if (axis := self.shared_axis) is None:
+            return Ragged.unpad(tensor.detach().cpu(), self.layout, self.left_axes)
+        whole, widths, real = self._end_to_end(axis)
+        values = Ragged.unpad(tensor.detach().cpu().reshape(1, *self.widths), whole).values
+        if real is not None:
+            padded = values.new_empty((len(self.layout), *widths))
+            padded.movedim(axis + 1, 1)[real] = values.view(whole.shapes[0].tolist()).movedim(axis, 0)
+            values = Ragged.unpad(padded, self.layout).values
+        return Ragged(self._offset(values, -1), self.layout)
+
+    def _end_to_end(self, axis: int) -> tuple[Layout, list[int], torch.Tensor | None]:
+        """All the rows as one long row, their widths when padded, and there the real places of the shared axis.
+
+        The last is `None` if the rows' flat values are those of the long row already.
+        """
+        lengths, whole, widths = self.layout.shapes[:, axis], list(self.widths), list(self.widths)
+        whole[axis], widths[axis] = int(lengths.sum()), int(lengths.max(initial=0))
+        is_flat = not axis and (len(whole) == 1 or self.layout.offsets()[-1] == math.prod(whole))
+        real = None if is_flat else torch.from_numpy(length_mask(lengths, widths[axis], False))
+        return Layout.uniform(1, whole), widths, real
+
+    def _offset(self, values: torch.Tensor, sign: int) -> torch.Tensor:
+        if self.counts is None:
+            return values
+        earlier = np.repeat(offsets_of(self.counts)[:-1], np.diff(self.layout.offsets()))
+        return torch.where(values < 0, values, values + sign * torch.from_numpy(earlier).to(values.dtype))
 
     def mask(self) -> Bools:
-        return self._stored().mask(self.widths, self.left_axes)
+        if self.shared_axis is None:
+            return self.layout.mask(self.widths, self.left_axes)
+        ones = Ragged(torch.ones(int(self.layout.offsets()[-1]), dtype=torch.bool), self.layout)
+        real: Bools = self.but(pad=0, counts=None).place(ones).numpy()
+        return real
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether a batch of these rows would not have the field."""
+        return self.vanishes and self.present is not None and not self.present.any()
 
     def positions(self) -> tuple[int, int]:
         """How many positions are real, and how many there are."""
@@ -103,10 +144,12 @@ class Placement:
             layout=self.layout.take(indices),
             present=None if self.present is None else self.present[indices],
             raised_by=None if self.raised_by is None else self.raised_by[indices],
+            counts=None if self.counts is None else self.counts[indices],
             multiple=self.multiple if multiple is None or self.multiple == 1 else multiple,
         )
         chosen.widths = chosen.narrowest()
-        if self.packed or any(new > old for new, old in zip(chosen.widths, self.widths, strict=True)):
+        is_wider = any(new > old for new, old in zip(chosen.widths, self.widths, strict=True))
+        if self.shared_axis is not None or is_wider:
             return chosen.place(self.extract(tensor).take(indices)).to(tensor.device), chosen
         box = [
             slice(old - new, None) if axis in self.left_axes else slice(new)

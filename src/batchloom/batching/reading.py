@@ -57,7 +57,7 @@ def raw_columns(rows: Rows, fields: Mapping[str, Field]) -> Iterator[tuple[Path,
     def split(path: Path, node: Any) -> Children:
         if not path:
             return top_level(node)
-        if fields and field_for(fields, path).meta:
+        if fields and field_for(fields, path).is_whole:
             return None
         return _split_mappings(node) if isinstance(node, list) else _split_struct(node)
 

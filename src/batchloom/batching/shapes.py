@@ -16,13 +16,13 @@ from batchloom.core.ragged import Ragged
 
 def _varying_axes(column: Column, field: Field) -> tuple[int, ...]:
     ndim = column.ragged.layout.ndim
-    if field.vary is None and field.shape is None:
+    if field.varying is None and field.shape is None:
         is_tokens = column.form == "python" and not column.ragged.values.dtype.is_floating_point
         return tuple(range(ndim if is_tokens else min(ndim, 1)))
     axes = {axis for axis, size in enumerate(field.shape or ()) if size is None}
-    for axis in field.vary or ():
+    for axis in field.varying or ():
         if not -ndim <= axis < ndim:
-            raise BatchError(f"Field(vary={field.vary}) names axis {axis}, but each value has only {ndim} axes.")
+            raise BatchError(f"its Field names axis {axis}, but each value has only {ndim} axes.")
         axes.add(axis % ndim)
     return tuple(sorted(axes))
 
@@ -36,7 +36,7 @@ def inside_empty_lists(shapes: Array) -> Bools:
 
 def check_shapes(column: Column, field: Field) -> tuple[Ragged, tuple[int, ...]]:
     """Check that only the permitted axes vary. Returns the rows and those axes."""
-    if field.shape is None and field.vary is None and (ndim := column.ragged.layout.ndim) < 2:
+    if field.shape is None and field.varying is None and (ndim := column.ragged.layout.ndim) < 2:
         return column.ragged, (0,) * ndim
     ragged = _deepen(column.ragged, field)
     vary = _varying_axes(Column(ragged, column.form), field)

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchloom.batching.collator import Collator
 from batchloom.batching.column import ROUNDING_PROBLEM, collecting_rounded_fields
-from batchloom.batching.field import Field, is_among
+from batchloom.batching.field import Field, field_for, is_among
 from batchloom.batching.general_path import TOO_LONG_ADVICE
 from batchloom.batching.names import COMPLETION, IDS, LABEL_ALIASES, LABELS, PER_TOKEN
 from batchloom.batching.reading import ARROW_TABLES, Rows, check_rows, raw_columns
@@ -283,7 +283,11 @@ class Checker:
             problem = f"the mask id {mask_id} is outside the range of 0 to {size - 1:,}."
             self.findings.add_setup(IDS, f"{problem} Resize the model's embeddings.")
         for name, field in self._fields.items():
-            if not (field.meta or field.optional or is_among(name, self._logs)):
+            is_in_list = any(
+                field_for(self._fields, log).join == "list" and name.startswith(f"{name_of(log)}.")
+                for log in self._logs
+            )
+            if not (field.meta or field.optional or is_in_list or is_among(name, self._logs)):
                 self.findings.add_setup(name, "fields= names it, but no row has it.", is_fault=False)
 
 

@@ -185,8 +185,8 @@ class DryRun:
 
     def _count_scored(self, targets: torch.Tensor, placement: Placement, rows: Ints) -> None:
         is_target = targets.numpy(force=True) != np.int64(IGNORE)
-        if placement.packed or placement.pad != IGNORE:
-            own = placement.extract(torch.from_numpy(is_target))
+        if placement.shared_axis is not None or placement.pad != IGNORE:
+            own = placement.but(counts=None).extract(torch.from_numpy(is_target))
             scored = np.diff(offsets_of(own.values.numpy())[own.offsets]) > 0
         else:
             scored = is_target.any(axis=tuple(range(1, is_target.ndim)))

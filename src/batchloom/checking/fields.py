@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from batchloom.batching.field import Field, field_for, meta_advice, optional_advice, wants_numbers
-from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, PER_TOKEN
+from batchloom.batching.joins import EDGES_PROBLEM, is_undeclared_edge_list
+from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, PER_TOKEN, POSITIONS
 from batchloom.checking.findings import Findings
 from batchloom.checking.value_types import BROKEN, AlikeValues, ValueType, types_in
 from batchloom.core.codec import dtype_name
@@ -82,11 +83,12 @@ class FieldSummary:
     smallest: tuple[int, ...] | None
     largest: tuple[int, ...] | None
     missing: int
+    is_list: bool = False
 
     @property
     def shape(self) -> str:
         if self.smallest is None or self.largest is None:
-            return "meta"
+            return "list" if self.is_list else "meta"
         sizes = zip(self.smallest, self.largest, strict=True)
         return " x ".join(f"{low:,}" if low == high else f"{low:,} to {high:,}" for low, high in sizes) or "scalar"
 
@@ -125,7 +127,7 @@ class _Majority:
         self.odd: dict[ValueType, _Deviation] = {}
         voters = self._agreeing(numbers) if self.is_numeric else objects
         self.usual = self._most(voters, lambda kind: kind) if voters else None
-        if self.usual is not None and not field.meta:
+        if self.usual is not None and not field.is_whole:
             self.odd = dict(self._other_types(self.usual, numbers, objects)) | self.odd
 
     def _rows(self, kinds: list[ValueType]) -> int:
@@ -139,7 +141,7 @@ class _Majority:
 
     def _agreeing(self, numbers: list[ValueType]) -> list[ValueType]:
         """The types that have the usual shape. The others are noted."""
-        if self._field.shape is not None:
+        if self._field.shape is not None or self._field.is_whole:
             return numbers
         ndim = self._most(numbers, lambda kind: kind.ndim)
         if numbers[0].is_empty:
@@ -151,12 +153,12 @@ class _Majority:
         for kind in set(every) - set(fitting):
             problem = f"shape {kind.shape()}, but most rows have another number of axes, as in {usual.shape()}."
             self.odd[kind] = _Deviation("shape", f"{problem} {meta_advice()}")
-        if ndim > 1 or self._field.vary is not None:
+        if ndim > 1 or self._field.varying is not None:
             self._compare_sizes(fitting, voters)
         return [kind for kind in voters if kind not in self.odd] or voters
 
     def _compare_sizes(self, fitting: list[ValueType], voters: list[ValueType]) -> None:
-        by_default = self._field.vary is None
+        by_default = self._field.varying is None
         strict = [kind for kind in fitting if not (by_default and (kind.is_tokens or kind.sizes == (None,)))]
         usual = self._most(voters, lambda kind: kind.sizes)
         assert usual is not None
@@ -173,7 +175,7 @@ class _Majority:
                 self.odd[kind] = _Deviation("type", f"{problem} Fix the row.")
             return
         for kind in misfits:
-            free = self._field.vary or (0,)
+            free = self._field.varying or (0,)
             axes = tuple(sorted({*(axis % len(usual) for axis in free), *(clashes[kind] or range(len(usual)))}))
             self.odd[kind] = _Deviation(
                 "shape",
@@ -200,6 +202,8 @@ class FieldLog:
 
     def __init__(self, path: Path, fields: Mapping[str, Field], per_token: bool | None) -> None:
         self.path, self._name, self._field, self._per_token = path, name_of(path), field_for(fields, path), per_token
+        if path == (POSITIONS,) and self._field.varying is None:  # Of several positions a token, the tokens come last.
+            self._field = replace(self._field, vary=(-1,))
         self._is_expected = self._name in fields or path == (IDS,)
         self._codes: dict[ValueType, int] = {}
         self._kinds, self._lengths, self._surplus = (
@@ -219,14 +223,14 @@ class FieldLog:
                 shapes = np.vstack([part.layout.shapes, *self._bounds.get(part.layout.ndim, ())])
                 self._bounds[part.layout.ndim] = shapes.min(axis=0), shapes.max(axis=0)
         self._kinds.add(first_row, codes)
-        if self.path[-1] not in PER_TOKEN and not self._field.meta:
+        if self.path[-1] not in PER_TOKEN and not (self._field.meta or self._field.join or self._field.token_axis):
             self._lengths.add(first_row, own.first)
             if tokens is not None:
                 both = (own.first != NOTHING) & (tokens.first != NOTHING) & (tokens.places == tokens.first)
                 self._surplus.add(first_row, np.where(both, own.first - tokens.first, NOTHING))
         if self._field.meta or not parts:
             return np.zeros_like(codes)
-        return np.where(codes == NOTHING, codes[parts[0].places[0]], codes) if self._field.optional else codes
+        return np.where(codes == NOTHING, codes[parts[0].places[0]], codes) if self._field.may_be_absent else codes
 
     def finish(
         self, num_rows: int, unread: Ints, findings: Findings, follows_our_rules: bool, is_needed: bool
@@ -255,18 +259,21 @@ class FieldLog:
         if missing and not self._field.meta:
             lacking = np.setdiff1d(self._kinds.rows_with([NOTHING])[0], unread, assume_unique=True)
             missing = len(lacking)
-            if majority.usual is not None and not self._field.optional:
-                self._report_missing(lacking, num_rows - len(unread), findings, majority.is_numeric, follows_our_rules)
+            if majority.usual is not None and not self._field.may_be_absent:
+                is_input = majority.is_numeric or self._field.join is not None
+                self._report_missing(lacking, num_rows - len(unread), findings, is_input, follows_our_rules)
         if majority.is_numeric and not self._report_misaligned(findings):
             self._report_odd_lengths(findings)
         if majority.usual is None:
             return FieldSummary(self._name, "unknown" if kinds else "none", None, None, missing)
         if not majority.is_numeric or self._field.meta:
-            if follows_our_rules and not self._field.meta and self.path in [(IDS,), (LABELS,), *zip(LABEL_ALIASES)]:
+            if follows_our_rules and not self._field.is_whole and self.path in [(IDS,), (LABELS,), *zip(LABEL_ALIASES)]:
                 problem = f"holds {majority.usual}, not numbers, so it goes to batch.meta and the model never sees it."
                 findings.add_setup(self._name, problem, is_fault=is_needed)
-            return FieldSummary(self._name, majority.usual.type, None, None, missing)
+            return FieldSummary(self._name, majority.usual.type, None, None, missing, self._field.join == "list")
         low, high = self._bounds.get(majority.usual.ndim) or self._bounds[max(self._bounds)]
+        if follows_our_rules and is_undeclared_edge_list(self.path, self._field) and (low != high).any():
+            findings.add_setup(self._name, EDGES_PROBLEM)
         dtype = majority.usual.type if self._field.dtype is None else dtype_name(self._field.dtype)
         return FieldSummary(self._name, dtype, tuple(low.tolist()), tuple(high.tolist()), missing)
 
@@ -308,7 +315,7 @@ class FieldLog:
         counts = {length: rows for length, rows in self._lengths.counts().items() if length != NOTHING}
         usual = max(counts, key=counts.__getitem__, default=0)
         others = _others(counts, usual, _RARE)
-        if others and self._per_token is None and self._field.shape is None and self._field.vary is None:
+        if others and self._per_token is None and self._field.shape is None and self._field.varying is None:
             rows, lengths = self._lengths.rows_with(others)
             problem = f"length {{:,}}, but most rows have {usual:,}, so padding would hide it. Check the row."
             findings.add("shape", self._name, rows, problem.format, lengths, is_fault=False)

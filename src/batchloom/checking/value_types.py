@@ -43,7 +43,9 @@ def parts_by_field(rows: Rows, fields: Mapping[str, Field]) -> dict[Path, list[A
     """For each field, the parts that hold the rows that have it."""
     return {
         path: list(
-            _python_parts(values, field_for(fields, path).meta) if isinstance(values, list) else _arrow_parts(values)
+            _python_parts(values, field_for(fields, path).is_whole)
+            if isinstance(values, list)
+            else _arrow_parts(values)
         )
         for path, values in _columns(rows, fields)
     }
@@ -54,7 +56,7 @@ def _columns(rows: Rows, fields: Mapping[str, Field]) -> Iterator[tuple[Path, An
     for path, values in raw_columns(rows, fields):
         may_nest = isinstance(values, list) and any(issubclass(kind, Mapping) for kind in set(map(type, values)))
         nested = [isinstance(value, Mapping) and bool(value) for value in values] if may_nest else []
-        if any(nested) and not field_for(fields, path).meta:
+        if any(nested) and not field_for(fields, path).is_whole:
             pairs = list(zip(values, nested, strict=True))
             yield from _columns([nest([(path, value)]) if inside else {} for value, inside in pairs], fields)
             values = [None if inside else value for value, inside in pairs]
@@ -186,13 +188,16 @@ def types_in(part: AlikeValues, field: Field) -> tuple[list[ValueType], Ints]:
         return [ValueType(part.type)], np.zeros(len(part.places), np.int64)
     shapes, ndim = part.layout.shapes, part.layout.ndim
     sizes = shapes.copy()
-    if field.shape is None:
-        sizes[:, [axis for axis in ((0,) if field.vary is None else field.vary) if -ndim <= axis < ndim]] = _FREE
+    if field.shape is None and field.join != "list":
+        free = (0,) if field.varying is None else field.varying
+        sizes[:, [axis for axis in free if -ndim <= axis < ndim]] = _FREE
     else:  # The collator holds each row to the declared shape, whatever the others have.
         sizes[:] = _FREE
     sizes[inside_empty_lists(shapes)] = _FREE if part.is_array else _BEYOND
     boxes = shapes.prod(axis=1)
-    empty = (boxes == 0) & (ndim == 1 or not part.is_array)
+    empty = (boxes == 0) & (ndim == 1 or not part.is_array or field.join == "concat")
+    if field.join == "concat":
+        sizes[empty] = _BEYOND
     traits = np.column_stack([empty, np.diff(part.layout.offsets()) != boxes, sizes])
     if (traits == traits[0]).all():
         distinct, which = traits[:1], np.zeros(len(traits), np.int64)

@@ -93,8 +93,11 @@ class Ragged:
         return self.values[self.offsets[row] : self.offsets[row + 1]].view(self.layout.shapes[row].tolist())
 
     def take(self, indices: Ints) -> Ragged:
-        starts = self.offsets[indices]
-        flat = as_numpy(self.values)[ranges(starts, self.offsets[indices + 1] - starts)]
+        starts, stops, values = self.offsets[indices], self.offsets[indices + 1], as_numpy(self.values)
+        if (stops - starts).sum() > _BLOCK_COPY_FROM * len(indices):
+            flat = np.concatenate([values[start:stop] for start, stop in zip(starts, stops, strict=True)])
+        else:
+            flat = values[ranges(starts, stops - starts)]
         return Ragged(as_tensor(flat, self.values.dtype), self.layout.take(indices))
 
     def clip(self, axis: int, limit: int) -> Ragged:

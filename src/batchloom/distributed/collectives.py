@@ -102,6 +102,8 @@ def pad_across_processes(tree: Any, *, fill: float = 0, side: str = "right", gro
 
 def _split(path: Path, node: Any) -> Children:
     """A list is rows. So is a tuple, unless it holds leaves: `hidden_states` is a container, `("a", "b")` is not."""
+    if hasattr(type(node), "with_joined_rows_apart"):  # A `Batch`.
+        node = node.with_joined_rows_apart()
     holds_leaves = isinstance(node, tuple) and any(
         isinstance(item, (torch.Tensor, np.ndarray, list, tuple, Mapping)) for item in node
     )

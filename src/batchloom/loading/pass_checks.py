@@ -34,6 +34,7 @@ class PassChecks:
             self.truncated_rows += len(batch.truncated_rows)
         # Lists that are all empty could be of anything, strings included.
         read = {p.source: 0 not in p.widths for p in batch.known_placements.values() if p.source}
+        read |= {listed.source: True for listed in batch.known_lists.values()}
         if read != self._last_read:
             self._last_read = read
             self._compare((frozenset(read), frozenset(filter(read.get, read))), batch.row_ids[0])
@@ -57,7 +58,7 @@ class PassChecks:
 
     def _require(self, missing: frozenset[Any], row: int, other_row: int) -> None:
         for path in sorted(missing, key=name_of):
-            if not field_for(self._fields, path).optional:
+            if not field_for(self._fields, path).may_be_absent:
                 raise BatchError(
                     f"missing, None or not numeric, but it is numeric in {dataset_row(other_row)}. "
                     "Fix the row, or allow missing values with Field(optional=True).",

@@ -244,7 +244,7 @@ class Plan:
         places: Any = np.arange(len(sizes))
         if random is not None and isinstance(self.source, Stream):
             places = random.permutation(places)
-        packs = self.sizer.packs and self.budget.max_tokens is not None
+        packs = (self.sizer.packs or self.sizer.joins) and self.budget.max_tokens is not None
         if self.sort or packs:
             # Stable, so rows of one length stay in their shuffled order and meet other rows each epoch.
             keys = sizes[places, 0] * (sizes[:, 1].max() + 1) + sizes[places, 1]

@@ -57,6 +57,7 @@ class RowSizer:
         self._takes_mappings_only = isinstance(collator, Collator)
         self._may_add_tokens = lengths is None and not _only_pads(inspect.unwrap(collator))
         self._has_collated, self._most_sequences = False, 1
+        self.joins = False  # Whether all that is counted lies end to end, so that a batch costs the sum of its rows.
         self.saw_tokens = lengths is not None
         # Another collator may tokenise text, which leaves nothing here to measure.
         self.can_measure = lengths is not None or self._takes_mappings_only
@@ -146,31 +147,33 @@ class RowSizer:
         if self._takes_mappings_only or not isinstance(rows, list) or all(isinstance(row, Mapping) for row in rows):
             columns = self._counted(dict(raw_columns(check_rows(rows), self._fields)))
             self.saw_tokens |= any(path[-1] == IDS for path in columns)
-            for path, values in columns.items():
-                self._count(path, values, sizes)
+            counted = [path for path, values in columns.items() if self._count(path, values, sizes)]
+            if counted:
+                self.joins = all(field_for(self._fields, path).join == "concat" for path in counted)
         return self._as_collated(rows, sizes) if collate and self._may_add_tokens else sizes
 
-    def _count(self, path: Path, values: Any, sizes: Array) -> None:
-        """Raise the rows' sizes to those of one of their fields."""
+    def _count(self, path: Path, values: Any, sizes: Array) -> bool:
+        """Raise the rows' sizes to those of one of their fields. Returns whether it has any axes."""
         shapes = shapes_of(values)
         if not shapes.shape[1]:
             if self.lengths is not None:  # A column of lengths, or of texts or words.
                 given = [len(value) if isinstance(value, (str, list)) else value for value in as_objects(values)]
                 if not (field_for(self._fields, path).optional and all(value is None for value in given)):
                     np.maximum(sizes[:, 1], self._as_lengths(given, name_of(path)), out=sizes[:, 1])
-            return
+            return False
         self.can_measure = True
         *outer, last = self._axes(path, shapes)
         # The collator cuts tokens, or without tokens any first axis, but never the input of an encoder of sound.
-        is_cut = path[-1] in _TOKEN_FIELDS or not (last or self._has_decoder)
+        is_cut = path[-1] in _TOKEN_FIELDS or not (last or self._has_decoder or field_for(self._fields, path).join)
         lengths = shapes[:, last].clip(max=self._max_length) if is_cut and self._max_length else shapes[:, last]
         np.maximum(sizes[:, 0], shapes[:, outer].prod(axis=1), out=sizes[:, 0])
         np.maximum(sizes[:, 1], lengths, out=sizes[:, 1])
+        return True
 
     def _axes(self, path: Path, shapes: Ints) -> list[int]:
         """The axes of a field that the budget counts."""
         field, ndim = field_for(self._fields, path), shapes.shape[1]
-        declared = field.vary or [axis for axis, size in enumerate(field.shape or ()) if size is None]
+        declared = field.varying or [axis for axis, size in enumerate(field.shape or ()) if size is None]
         if axes := [axis % ndim for axis in declared if -ndim <= axis < ndim]:
             return axes
         if path[-1] == IDS or ndim == 1:
@@ -225,7 +228,8 @@ class RowSizer:
         if isinstance(batch, Batch) and IDS not in batch and batch.known_placements:
             known = self._counted({path: at for path, at in batch.known_placements.items() if at.source and at.widths})
             widths = [[at.widths[axis] for axis in self._axes(path, at.layout.shapes)] for path, at in known.items()]
-            return [(batch.num_rows * math.prod(own[:-1]), own[-1]) for own in widths]
+            rows = [batch.num_rows if at.join_axis is None else 1 for at in known.values()]
+            return [(number * math.prod(own[:-1]), own[-1]) for number, own in zip(rows, widths, strict=True)]
         leaves = [((IDS,), batch[IDS]), ((LABELS,), batch.get(LABELS))] if IDS in batch else walk(dict(batch))
         return [
             (math.prod(leaf.shape[:-1]), leaf.shape[-1])
@@ -253,7 +257,7 @@ def _spread(number: int, most: int) -> list[int]:
 
 
 def _may_vary(field: Field) -> bool:
-    return not field.meta and (field.shape is None or None in field.shape or bool(field.vary))
+    return not field.meta and (field.shape is None or None in field.shape or bool(field.varying))
 
 
 def shapes_of(values: Any) -> Ints:

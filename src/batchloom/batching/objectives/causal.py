@@ -11,6 +11,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import COMPLETION, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective, attended, put
 from batchloom.core.errors import BatchError
+from batchloom.core.layout import offsets_of
 
 # The second is the name that `apply_chat_template` gives it.
 _USUAL_MASKS = (COMPLETION, "assistant_masks")
@@ -68,7 +69,7 @@ class CausalLM(Objective):
         scored = real.copy()
         # A row's first token has nothing to be predicted from: before it lies padding or, in a pack, another row.
         if tokens.packed:
-            scored &= batch["position_ids"].numpy() != 0
+            scored[:, offsets_of(tokens.layout.shapes[:, 0])[:-1][tokens.layout.shapes[:, 0] > 0]] = False
         else:
             scored[:, 1:] &= real[:, :-1]
         for name, mask in masks.items():

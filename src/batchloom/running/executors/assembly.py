@@ -68,7 +68,7 @@ class Assembler:
     def __init__(self, model: ModelInfo, collator: CollatorInfo, options: Options) -> None:
         self._options, self._objective, self._prompt_tokens = options, collator.objective, model.prompt_tokens
         self._scores_language = isinstance(collator.objective, Objective) or model.head is not None
-        self._optional = {name for name, given in collator.fields.items() if given.optional}
+        self._optional = {name for name, given in collator.fields.items() if given.may_be_absent}
         self._left_out: set[Path] = set()
 
     def without(self, columns: dict[Path, Cells], per_batch: list[Path]) -> dict[Path, Cells]:

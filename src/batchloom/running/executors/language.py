@@ -264,10 +264,12 @@ def crop(row: Batch, places: list[int], decoder_only: bool = False) -> Batch:
     length = placed[LABELS,][1].widths[0]
     cropped = Batch({name: value for name, value in row.items() if name not in PACK_ITEMS})
     for (name, *inside), (tensor, placement) in placed.items():
-        follows = name in (LABELS, *DECODER) if decoder_only else placement.widths[:1] == (length,)
-        if follows and not inside and name in cropped and placement.sequence_axis == 0:
-            index = torch.tensor(places, device=tensor.device)
-            cropped[str(name)] = tensor[:, index][:, :, index] if placement.square else tensor[:, index]
+        if (axis := placement.sequence_axis) is None or inside or name not in cropped:
+            continue
+        if name in (LABELS, *DECODER) if decoder_only else placement.widths[axis] == length:
+            for own in placement.sequence_axes:
+                tensor = tensor.index_select(own + 1, torch.tensor(places, device=tensor.device))
+            cropped[str(name)] = tensor
     made = (path for path, (_, placement) in placed.items() if placement.derived and len(path) == 1)
     for path in (path for path in made if path[0] in cropped):
         cropped.known_placements[path] = Placement.whole(cropped[str(path[0])]).but(derived=True)

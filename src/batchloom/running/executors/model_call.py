@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
+from batchloom.batching.names import IDS, IGNORE, LABELS, MASK, POSITIONS
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import ModelInfo, config_value, is_transformers_model, parameters_of
@@ -31,6 +31,7 @@ class ModelCall:
         if not callable(inner):
             raise BatchError(f"the model must be callable, but it is a {type(inner).__name__}. Pass a step= to use it.")
         self._named, has_kwargs = parameters_of(getattr(inner, "forward", inner))
+        self._is_stock = is_stock
         self._takes_all = has_kwargs and not self._named
         self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
         self._pack_items = PACK_ITEMS if has_kwargs else ()
@@ -59,6 +60,9 @@ class ModelCall:
         inputs = {name: value for name, value in batch.items() if self._takes_all or name in accepted}
         if isinstance(batch, AdoptedBatch):  # Lists that another collator made may be meant for the model.
             inputs |= {name: values for name, values in batch.meta.items() if name in self._named.keys() & accepted}
+        own = batch.known_placements.get((POSITIONS,)) if self._is_stock and POSITIONS in inputs else None
+        if own is not None and own.sequence_axis == 1 and batch[IDS].ndim == 2:
+            inputs[POSITIONS] = inputs[POSITIONS].transpose(0, 1)  # transformers has these as (3, rows, tokens).
         missing = [name for name, p in self._named.items() if p.default is p.empty and name not in inputs]
         made = {path[0] for path, placement in batch.known_placements.items() if placement.derived and len(path) == 1}
         made.update(PACK_ITEMS if batch.packing else ())

@@ -62,7 +62,7 @@ def _with_types_of(old: Any, new: Any) -> Any:
 
 def is_fully_placed(batch: Batch) -> bool:
     """Whether every tensor is known to hold the rows in a certain place, so that the batch may be cut."""
-    for path, leaf in walk(batch):
+    for path, leaf in batch.leaves():
         known = batch.known_placements.get(path)
         if not torch.is_tensor(leaf) or (known is not None and known.fits(leaf)):
             continue

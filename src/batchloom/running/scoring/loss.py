@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import shifted
 from batchloom.batching.objectives.causal import CausalLM
+from batchloom.batching.placement import Placement
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Layout
 from batchloom.core.ragged import Ragged
@@ -42,6 +44,7 @@ _SCORED, _SOME_LOGITS = "scored", "some logits"
 # tuned prompt predicts a row's first token too.
 _OTHER_TARGETS = "cross-entropy of other targets"
 _NO_FORMULAS = (OWN, REPLAYED, MISSES, _SCORED, _SOME_LOGITS)
+_NOT_BY_LABEL = (OWN, REPLAYED, _SOME_LOGITS)
 
 
 def loss_terms(
@@ -60,7 +63,9 @@ def loss_terms(
     terms: Terms = {} if own is None else {OWN: torch.as_tensor(own)}
     if not torch.is_tensor(labels) or not labels.ndim:
         return terms
-    if len(labels) != batch.num_rows and batch.packing is None:  # They are joined, as those of a graph's nodes are.
+    joined = _joined_labels(batch)
+    # Another collator may join them, as those of a graph's nodes, and leave no trace of where each row's lie.
+    if joined.join_axis if joined else len(labels) != batch.num_rows and batch.packing is None:
         return terms | ({_SCORED: (labels != IGNORE)[None]} if terms and batch.num_rows == 1 else {})
     declared = objective.targets(batch) if hasattr(objective, "targets") else None
     real = _real_labels(batch) if declared is None else declared != IGNORE
@@ -113,7 +118,7 @@ def _real_labels(batch: Batch) -> torch.Tensor:
     if not labels.is_floating_point() and placement.pad == IGNORE:
         return labels != IGNORE
     real = placement.mask()
-    if placement.present is not None:
+    if placement.present is not None and placement.join_axis is None:
         real[~placement.present] = False
     mask = torch.from_numpy(real).to(labels.device)
     return mask & (labels != IGNORE) if marks_ignored(batch) else mask
@@ -124,6 +129,7 @@ def label_counts(batch: Batch) -> list[int]:
     if batch.placed(LABELS) is None:
         return []
     real = _real_labels(batch) if batch.packing is None else _unpacked(_real_labels(batch), batch)
+    real = joined.extract(real).pad() if (joined := _joined_labels(batch)) else real
     return real.reshape(len(real), -1).sum(1).tolist()
 
 
@@ -232,6 +238,8 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
         return RowLoss(sums.double(), weights.double(), GIVEN)
     if batch.packing is not None:
         terms = map_leaves(lambda _, leaf: _unpacked(leaf, batch), terms)
+    if (joined := _joined_labels(batch)) and not joined.join_axis:
+        terms = map_leaves(lambda path, leaf: leaf if path[0] in _NOT_BY_LABEL else _unjoined(leaf, joined), terms)
     own = terms.get(OWN)
     formulas = ((form, term) for form, term in terms.items() if form not in _NO_FORMULAS)
     known = [_by_row(term[0], term[1], form)._replace(misses=terms.get(MISSES)) for form, term in formulas]
@@ -268,6 +276,17 @@ def row_loss(terms: Terms, batch: Batch) -> RowLoss | None:
 def _unpacked(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
     tokens = batch.known_placements[IDS,]
     return tokens.extract(tensor).pad() if tokens.fits(tensor) else tensor
+
+
+def _joined_labels(batch: Batch) -> Placement | None:
+    """Their placement as that of any tensor of their shape, whose values are no indices."""
+    labels = batch.known_placements.get((LABELS,))
+    is_joined = labels is not None and labels.join_axis is not None and labels.fits(batch.get(LABELS))
+    return labels.but(counts=None) if labels and is_joined else None
+
+
+def _unjoined(tensor: torch.Tensor, labels: Placement) -> torch.Tensor:
+    return pad_sequence(list(torch.split(tensor, labels.layout.shapes[:, 0].tolist())), batch_first=True)
 
 
 def _by_row(losses: torch.Tensor, counts: torch.Tensor, form: str) -> RowLoss:

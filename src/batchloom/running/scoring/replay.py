@@ -12,12 +12,13 @@ import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS
+from batchloom.batching.names import IDS, LABELS
 from batchloom.core.tree import map_leaves, walk
 
 _OVER_CLASSES = {functional.cross_entropy, functional.nll_loss}
@@ -71,6 +72,10 @@ class LossRecorder(TorchFunctionMode):
         shapes = (leaf.shape for _, leaf in walk(batch) if torch.is_tensor(leaf) and leaf.shape[:1] == (self._rows,))
         sizes = {1, *(math.prod(shape[1:end]) for shape in shapes for end in range(2, len(shape) + 1))}
         self._entries_a_row = {size - shift for size in sizes for shift in (0, 1)}
+        # Nor can those of a joined field, whose total may happen to divide by the number of rows.
+        for path, placement in batch.known_placements.items():
+            if placement.join_axis is not None and np.ptp(lengths := placement.layout.shapes[:, placement.join_axis]):
+                self._entries_a_row -= {lengths.mean()} - (set() if path == (LABELS,) else {1})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -15,9 +15,9 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS
 from batchloom.batching.placement import Placement
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Ints, Layout
+from batchloom.core.layout import Ints, Layout, offsets_of
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, is_under, name_of, walk
+from batchloom.core.tree import Path, is_under, name_of
 from batchloom.results.chunk import Cells, as_cells
 
 ROW = "row"
@@ -47,8 +47,9 @@ class BatchAxes:
     @cached_property
     def has_joined_fields(self) -> bool:
         """Whether some tensor has no axis of rows, as when a collator joins the rows' nodes or patches end to end."""
-        tensors = (path for path, leaf in walk(self.batch) if torch.is_tensor(leaf) and leaf.ndim)
-        return self.batch.packing is None and any(path not in self.placements for path in tensors)
+        tensors = (path for path, leaf in self.batch.leaves() if torch.is_tensor(leaf) and leaf.ndim)
+        is_unplaced = self.batch.packing is None and any(path not in self.placements for path in tensors)
+        return is_unplaced or bool(self.joined_groups)
 
     @property
     def is_flattened(self) -> bool:
@@ -64,9 +65,31 @@ class BatchAxes:
         """The axes that have padding. Those with the same lengths, which nothing could tell apart, are one group."""
         groups: dict[tuple[bytes, int], list[InputAxis]] = {}
         for axis, width in self.widths.items():
-            if not self.placements[axis[0]].packed and self.lengths(axis).min() < width:
+            if not self.is_shared(axis) and self.lengths(axis).min() < width:
                 groups.setdefault((self.lengths(axis).tobytes(), width), []).append(axis)
         return [tuple(group) for group in groups.values()]
+
+    def is_shared(self, axis: InputAxis) -> bool:
+        """Whether the rows lie end to end on it."""
+        return self.placements[axis[0]].shared_axis == axis[1]
+
+    @cached_property
+    def joined_axes(self) -> list[InputAxis]:
+        return [(path, at.join_axis) for path, at in self.placements.items() if at.join_axis is not None]
+
+    @cached_property
+    def joined_groups(self) -> list[tuple[InputAxis, ...]]:
+        """The joined axes, grouped likewise. One on which every row has one entry is no different from a row axis."""
+        groups: dict[bytes, list[InputAxis]] = {}
+        for axis in self.joined_axes:
+            if (self.lengths(axis) != 1).any():
+                groups.setdefault(self.lengths(axis).tobytes(), []).append(axis)
+        return [tuple(group) for group in groups.values()]
+
+    @property
+    def groups(self) -> list[tuple[InputAxis, ...]]:
+        """All that a probe must tell apart."""
+        return [*self.padded_groups, *self.joined_groups]
 
 
 @dataclass(frozen=True)
@@ -165,7 +188,7 @@ def _declared_axis(path: Path, entry: Any, inputs: BatchAxes) -> Axis:
         return entry  # type: ignore[no-any-return]
     name, axis = (entry, None) if isinstance(entry, str) else entry
     for field, placement in inputs.placements.items():
-        found = (field, (placement.sequence_axis or 0) if axis is None else axis)
+        found = (field, (placement.sequence_axis or placement.join_axis or 0) if axis is None else axis)
         if name_of(field) == name and found in inputs.widths:
             return found
     fields = sorted({name_of(field) for field, _ in inputs.widths})
@@ -176,53 +199,57 @@ def _declared_axis(path: Path, entry: Any, inputs: BatchAxes) -> Axis:
 
 @dataclass(frozen=True)
 class PackedRule:
-    """`pack_axis` is the axis of size one that would hold the rows in a padded batch, if the output has it."""
+    """For an output that holds the rows end to end, as a pack or a joined field does.
 
-    ndim: int
-    token_axes: tuple[int, ...]
+    Attributes:
+        follows: For each axis of the output, the input axis whose rows it holds, if any.
+        pack_axis: The axis of size one that would hold the rows in a padded batch, if the output has it.
+    """
+
+    follows: tuple[InputAxis | None, ...]
     pack_axis: int | None
 
     @classmethod
     def find(cls, values: Sequence[torch.Tensor], runs: Sequence[BatchAxes]) -> PackedRule | None:
-        """The rule, if some axes are as long as the pack in every run and the others do not move."""
+        """The rule, if some axes are as long as the pack or a joined field in every run, and the others do not move."""
         if len({value.ndim for value in values}) > 1:
             return None
+        tokens = [] if runs[0].pack_width is None else [((IDS,), 0)]
+        candidates = [*(group[0] for group in runs[0].joined_groups), *tokens]
+        totals = {tuple(inputs.widths.get(axis, 0) for inputs in runs): axis for axis in candidates}
         sizes = list(zip(*(value.shape for value in values), strict=True))
-        totals = tuple(inputs.pack_width for inputs in runs)
-        token_axes = tuple(axis for axis, seen in enumerate(sizes) if seen == totals)
-        if not token_axes or any(len(set(seen)) > 1 and seen != totals for seen in sizes):
+        follows = tuple(map(totals.get, sizes))
+        if not any(follows) or any(len(set(seen)) > 1 and seen not in totals for seen in sizes):
             return None
-        return cls(
-            len(sizes), token_axes, next((axis for axis, seen in enumerate(sizes[:2]) if set(seen) == {1}), None)
-        )
+        ones = (axis for axis, seen in enumerate(sizes[:2]) if set(seen) == {1})
+        return cls(follows, next(ones, None) if tokens and tokens[0] in follows else None)
 
     @classmethod
     def declared(cls, rule: TensorRule, inputs: BatchAxes) -> PackedRule | None:
-        """What a declaration for padded batches means for a pack."""
-        follows = [
-            n for n, axis in enumerate(rule.axes) if isinstance(axis, tuple) and inputs.placements[axis[0]].packed
-        ]
-        if not follows:
+        """What a declaration for padded batches means where the rows lie end to end."""
+        follows = [axis if isinstance(axis, tuple) and inputs.is_shared(axis) else None for axis in rule.axes]
+        if not any(follows):
             return None
         if rule.folded:
-            return cls(len(rule.axes), tuple(follows), None)
-        return cls(len(rule.axes) + 1, tuple(axis + (axis >= rule.row_axis) for axis in follows), rule.row_axis)
+            return cls(tuple(follows), None)
+        return cls((*follows[: rule.row_axis], None, *follows[rule.row_axis :]), rule.row_axis)
 
     def view(self, value: Any, inputs: BatchAxes) -> torch.Tensor | None:
-        if not torch.is_tensor(value) or value.ndim != self.ndim:
+        if not torch.is_tensor(value) or value.ndim != len(self.follows):
             return None
         has_one_pack = self.pack_axis is None or value.shape[self.pack_axis] == 1
-        return (
-            value if has_one_pack and all(value.shape[axis] == inputs.pack_width for axis in self.token_axes) else None
+        sizes = ((size, axis) for size, axis in zip(value.shape, self.follows, strict=True) if axis is not None)
+        fits = all(
+            inputs.is_shared(axis) and inputs.widths[axis] == size if axis in inputs.widths else not size
+            for size, axis in sizes
         )
+        return value if has_one_pack and fits else None
 
     def cut(self, _: Path, tensor: torch.Tensor, inputs: BatchAxes) -> Cells:
-        rows = []
-        for start, stop in pairwise(inputs.placements[IDS,].layout.offsets().tolist()):
-            box: list[Any] = [
-                slice(start, stop) if axis in self.token_axes else slice(None) for axis in range(self.ndim)
-            ]
-            if self.pack_axis is not None:
-                box[self.pack_axis] = 0
-            rows.append(tensor[tuple(box)])
-        return as_cells(rows)
+        boxes: list[list[Any]] = [[slice(None)] * inputs.num_rows for _ in self.follows]
+        for place, axis in enumerate(self.follows):
+            if axis in inputs.widths:
+                boxes[place] = [slice(*span) for span in pairwise(offsets_of(inputs.lengths(axis)).tolist())]
+        if self.pack_axis is not None:
+            boxes[self.pack_axis] = [0] * inputs.num_rows
+        return as_cells([tensor[box] for box in zip(*boxes, strict=True)])

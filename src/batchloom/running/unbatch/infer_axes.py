@@ -62,7 +62,15 @@ def choose_rows(inputs: BatchAxes) -> list[list[int]]:
         tokens = inputs.lengths(((IDS,), 0))
         rows.insert(0, max(range(inputs.num_rows), key=lambda row: (tokens[row] > 1, row > 0, -tokens[row])))
         taken.add(inputs.pack_width // max(int(tokens[rows[0]]), 1))
+    joined = [inputs.lengths(group[0]) for group in inputs.joined_groups]
+    if joined and not rows:  # The smallest that has entries in every field, and others before it.
+        empty, sizes = np.equal(joined, 0).sum(0), np.sum(joined, 0)
+        rows.append(min(range(inputs.num_rows), key=lambda row: (empty[row], row == 0, sizes[row])))
+    for first, second in combinations([np.ones(inputs.num_rows, np.int64), *joined], 2):
+        if first.sum() == second.sum() and all(first[row] == second[row] for row in rows):
+            rows.append(int((first != second).argmax()))
     rows = rows or [0]
+    taken.update(own.sum() / max(own[rows[0]], 1) for own in joined)
     taken.update(int(own[rows[0]]) for own in lengths)
     # An axis that holds rows times width must move too.
     taken.update(inputs.num_rows * width / max(own[rows[0]], 1) for own, width in zip(lengths, widths, strict=True))
@@ -92,9 +100,7 @@ def find_rule(path: Path, observations: Sequence[Observation], prompt_tokens: in
     if len(values) == 1 or (observations[0].inputs.num_rows == 1 and observations[-1].inputs.is_flattened):
         ndim = values[0].ndim
         return TensorRule(0, (None,) * (ndim - 1)) if values[0].shape[:1] == (1,) else OutputKind.PER_BATCH
-    if observations[0].inputs.pack_width is not None and (
-        packed := PackedRule.find(values, [s.inputs for s in observations])
-    ):
+    if packed := PackedRule.find(values, [inputs for _, inputs in observations]):
         return packed
     for folded in (False, True):
         rules = [TensorRule(axis, (None,) * (ndim - (not folded)), folded) for axis in range(ndim)]

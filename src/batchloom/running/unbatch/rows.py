@@ -79,7 +79,7 @@ class Unbatcher:
     @_blaming_no_row()
     def known(self, outputs: Outputs, inputs: BatchAxes) -> Rules | None:
         """The rules of an earlier probe that cover this batch."""
-        covering = (rules for rules in self._known if rules.groups.issuperset(inputs.padded_groups))
+        covering = (rules for rules in self._known if rules.groups.issuperset(inputs.groups))
         alike = (rules for rules in covering if rules.is_flattened == inputs.is_flattened)
         return next((rules for rules in alike if self._fit(rules, outputs, inputs)), None)
 
@@ -102,7 +102,7 @@ class Unbatcher:
             for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
                 if declared_for(self.declared, path) is None:
                     by_path[path] = find_rule(path, observations, self._prompt_tokens)
-        rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {}, inputs.is_flattened)
+        rules = Rules(by_path, set(inputs.groups), inputs.widths, {}, inputs.is_flattened)
         for path, leaf in self._leaves(outputs, by_path).items():
             if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
                 rules.sizes[path] = view.shape[1:]
@@ -116,7 +116,7 @@ class Unbatcher:
         for earlier in self._known:
             if earlier.by_path.get(path) == rule and (view := rule.view(leaf, inputs)) is not None:
                 place = earlier.strayed(path, view, inputs)
-                if place is not None and earlier.groups.issuperset(inputs.padded_groups):
+                if place is not None and earlier.groups.issuperset(inputs.groups):
                     raise needs_lengths(path, rule, place)
 
     def _leaves(self, outputs: Outputs, stops: Collection[Path]) -> Outputs:
@@ -178,7 +178,7 @@ class Unbatcher:
 
 def _not_as_declared(path: Path, entries: Any, leaf: Any, inputs: BatchAxes) -> BatchError:
     found = f"shape {tuple(leaf.shape)}" if torch.is_tensor(leaf) else f"a {type(leaf).__name__}"
-    shapes = {name_of(field): (inputs.num_rows, *placement.widths) for field, placement in inputs.placements.items()}
+    shapes = {name_of(field): placement.shape for field, placement in inputs.placements.items()}
     return BatchError(
         f"axes= declares {entries}, but the output is {found} for inputs of shapes {shapes}. Fix the declaration.",
         field=name_of(path),
