@@ -90,7 +90,7 @@ def test_a_bad_graph_is_named_by_the_collator_and_by_check(change, problem):
     with pytest.raises(bl.BatchError, match=problem) as caught:
         bl.collate(rows, fields=FIELDS)
     assert (caught.value.field, caught.value.position) == (*change, 5)
-    assert bl.check(rows, bl.Collator(fields=FIELDS)).rows() == [5]
+    assert [fault.row for fault in bl.check(rows, bl.Collator(fields=FIELDS)).faults] == [5]
 
 
 def test_indices_that_outgrow_their_dtype_are_refused():
@@ -132,11 +132,11 @@ def test_a_list_has_each_rows_own_tensors(as_table):
     assert (second["boxes"].shape, second["classes"].dtype) == ((0, 4), torch.int64)
     assert batch.rows() == rows
     assert batch.select([1, 1]).rows() == [rows[1]] * 2
-    assert "dict  list" in str(report := bl.check(data, bl.Collator(fields=fields)))
+    assert "dict     list" in str(report := bl.check(data, bl.Collator(fields=fields)))
     assert report.ok
     with pytest.raises(bl.BatchError, match=r"'label'.*missing"):
         bl.collate([rows[0], {"n": 1.0}], fields=fields)
-    assert bl.check([*rows, {"n": 1.0}], bl.Collator(fields=fields)).rows() == [2]
+    assert {fault.row for fault in bl.check([*rows, {"n": 1.0}], bl.Collator(fields=fields)).faults} == {2}
 
 
 def test_gathering_a_batch_gives_each_row_its_own_entries():
