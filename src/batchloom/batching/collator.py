@@ -15,7 +15,7 @@ from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain, w
 from batchloom.batching.field import Field
 from batchloom.batching.general_path import Entry, align, assemble, limit_lengths, mark_packed, read_entries
 from batchloom.batching.isolation import check_isolation
-from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS
+from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, WORD_IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.packing import Packing
@@ -42,7 +42,8 @@ class Collator:
         padding_side: "right" or "left". By default the tokenizer's, or else "right".
         multiple_of: Round the width of sequences up to a multiple of this.
         max_length: The most tokens that a row may have.
-        overflow: "error", or "truncate" to cut longer rows at the end and report them.
+        overflow: "error", or "truncate" to cut longer rows and report them.
+        truncation_side: "right", or "left" to keep the end of a long row. Giving it turns truncation on.
         pack: Put the rows end to end in one row, for a causal language model. The objective is then `CausalLM()`.
         cu_seq_lens: Give a pack the `cu_seq_lens_*` and `max_length_*` that flash attention takes.
         seq_idx: Give a pack the `seq_idx` that state-space models take.
@@ -61,6 +62,7 @@ class Collator:
         multiple_of: int | None = None,
         max_length: int | None = None,
         overflow: str = "error",
+        truncation_side: str | None = None,
         pack: bool = False,
         cu_seq_lens: bool = False,
         seq_idx: bool = False,
@@ -82,6 +84,8 @@ class Collator:
             raise BatchError(f"padding_side is 'left' or 'right', but got {self.padding_side!r}.")
         if overflow not in ("error", "truncate"):
             raise BatchError(f"overflow is 'error' or 'truncate', but got {overflow!r}.")
+        if truncation_side not in (None, "left", "right"):
+            raise BatchError(f"truncation_side is 'left' or 'right', but got {truncation_side!r}.")
         candidates = (
             pad_id,
             getattr(tokenizer, "pad_token_id", None),
@@ -96,7 +100,8 @@ class Collator:
         self.not_per_token: frozenset[Path] = frozenset()
         self.multiple_of = multiple_of
         self.max_length = max_length
-        self.overflow = overflow
+        self.overflow = "truncate" if truncation_side else overflow
+        self.truncation_side = truncation_side or "right"
         self.packing = Packing(cu_seq_lens, seq_idx) if pack else None
         self.objective = CausalLM() if pack and objective is None else objective
         if isinstance(self.objective, type):
@@ -125,7 +130,7 @@ class Collator:
             self.objective.set_epoch(epoch)  # type: ignore[union-attr]
 
     def __call__(self, rows: Rows) -> Batch:
-        """The batch of a list of mappings, or of an Arrow table. The rows are not changed."""
+        """The batch of a list of mappings or tuples, or of an Arrow table. The rows are not changed."""
         return self.apply_objective(self.pad(rows))
 
     def apply_objective(self, batch: Batch) -> Batch:
@@ -133,7 +138,7 @@ class Collator:
 
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
-        rows = check_rows(rows)
+        rows = check_rows(rows, tuples=True)
         if self.packing is None:
             try:
                 return PlainRows(read_plain(rows, self.fields), self).batch()
@@ -143,7 +148,10 @@ class Collator:
 
     def pad_in_general(self, rows: Rows) -> Batch:
         entries, meta = self._read(rows)
-        truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate")
+        cuts_left = self.truncation_side == "left"
+        truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate", cuts_left)
+        if cuts_left and self.max_length and WORD_IDS in meta:
+            meta[WORD_IDS] = [ids if ids is None else ids[-self.max_length :] for ids in meta[WORD_IDS]]
         if self.packing is not None:
             mark_packed(entries)
         batch = assemble(entries)
@@ -162,7 +170,7 @@ class Collator:
         rounded up or cut with them.
         """
         try:
-            entries = self._read(check_rows(sample))[0]
+            entries = self._read(check_rows(sample, tuples=True))[0]
         except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
             return self
         return self.knowing({path for path, entry in entries.items() if entry.vary and not entry.follows_tokens})

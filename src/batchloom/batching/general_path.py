@@ -20,7 +20,7 @@ from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.shapes import check_shapes, fill_absent
 from batchloom.core.errors import BatchError, ShapeError, phrase, warn
-from batchloom.core.layout import Layout, ranges
+from batchloom.core.layout import Ints, Layout, ranges
 from batchloom.core.ragged import Ragged, fill_value
 from batchloom.core.tree import Path, name_of, nest
 
@@ -37,6 +37,7 @@ class Entry:
     placement: Placement
     is_tokens: bool = False
     follows_tokens: bool = False
+    is_target: bool = False
 
 
 def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, float]) -> tuple[dict[Path, Entry], Meta]:
@@ -146,7 +147,7 @@ def align(
         follows_tokens = entry.follows_tokens = (
             not for_decoder and path not in not_per_token and tokens is not None and _follows(entry, tokens, path)
         )
-        is_target = for_decoder or (not follows_tokens and path[-1] == LABELS and tokens is not None)
+        is_target = entry.is_target = for_decoder or (not follows_tokens and path[-1] == LABELS and tokens is not None)
         if is_target:
             axis = 0
         if axis not in entry.vary:
@@ -201,8 +202,11 @@ def _give_absent_rows_their_length(entry: Entry, tokens: Entry) -> None:
         entry.ragged = Ragged.unpad(entry.ragged.pad(entry.placement.pad, widened.widths()), widened)
 
 
-def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: bool) -> list[int]:
-    """Refuse or cut the rows that have more than `max_length` tokens. Returns the positions of those cut."""
+def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: bool, left: bool) -> list[int]:
+    """Refuse or cut the rows that have more than `max_length` tokens. Returns the positions of those cut.
+
+    With `left`, inputs lose their start. A decoder's target always loses its end.
+    """
     cut: set[int] = set()
     if max_length is None:
         return []
@@ -219,9 +223,23 @@ def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: 
                 position=too_long[0],
             )
         if too_long:
-            entry.ragged = entry.ragged.clip(axis, max_length)
+            if left and path == (IDS,):
+                _lower_positions(entries, (lengths - max_length).clip(0))
+            entry.ragged = entry.ragged.clip(axis, max_length, left and not entry.is_target)
             cut.update(too_long)
     return sorted(cut)
+
+
+def _lower_positions(entries: dict[Path, Entry], lost: Ints) -> None:
+    """The positions of tokens, once each row has lost so many at its start. A negative one marks no token."""
+    for name in sorted(TOKEN_POSITIONS):
+        if (entry := entries.get((name,))) is not None:
+            values, layout = entry.ragged.values, entry.ragged.layout
+            by = torch.from_numpy(np.repeat(lost, np.diff(layout.offsets()))).to(values.dtype) * (values >= 0)
+            if (is_lost := (values >= 0) & (values < by)).any():
+                problem = "points at a token that truncation_side='left' cuts off. Raise max_length, or drop the row."
+                raise BatchError(problem, field=name, position=layout.row_of(int(is_lost.int().argmax())))
+            entry.ragged = Ragged(values - by, layout)
 
 
 def mark_packed(entries: dict[Path, Entry]) -> None:

@@ -9,6 +9,8 @@ MASK = "attention_mask"
 LABELS = "labels"
 COMPLETION = "completion_mask"
 LABEL_ALIASES = ("label", "label_ids")
+INPUT = "input"
+WORD_IDS = "word_ids"
 
 # One entry for each of `input_ids`, by definition.
 PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})
@@ -16,6 +18,11 @@ PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "posi
 TOKEN_POSITIONS = frozenset({"start_positions", "end_positions"})
 # The decoder's own sequence, which always pads on the right.
 DECODER = frozenset({"decoder_input_ids", "decoder_attention_mask"})
+
+
+def input_name(place: int) -> str:
+    """The field that an item of a tuple row becomes, unless it is the label."""
+    return f"{INPUT}_{place + 1}" if place else INPUT
 
 
 def label_alias(names: Container[str]) -> str | None:

@@ -15,6 +15,7 @@ import torch
 from batchloom.batching import arrow_values, python_values
 from batchloom.batching.column import Column, cast, loses_digits
 from batchloom.batching.field import Field, field_for
+from batchloom.batching.names import LABELS, input_name
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Bools
 from batchloom.core.tree import Children, Path, walk
@@ -22,11 +23,15 @@ from batchloom.core.tree import Children, Path, walk
 ARROW_TABLES = (pa.Table, pa.RecordBatch)
 Rows = Any  # A sequence of mappings, or one of `ARROW_TABLES`.
 _NONE = type(None)
+_OFFSET_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-def check_rows(rows: Any) -> Rows:
-    """`rows` as a list of mappings or an Arrow table, with at least one row."""
-    if not isinstance(rows, (list, *ARROW_TABLES)):
+def check_rows(rows: Any, *, tuples: bool = False) -> Rows:
+    """`rows` as a list of mappings or an Arrow table, with at least one row.
+
+    `tuples` are for a `Collator` only. What their items mean to another collator is not known.
+    """
+    if not isinstance(rows, (list, *ARROW_TABLES)) and not isinstance(rows := as_table(rows), pa.Table):
         if isinstance(rows, (Mapping, str, bytes)) or not isinstance(rows, Iterable):
             raise BatchError(
                 f"expected a list of rows or an Arrow table, but got one {type(rows).__name__}. "
@@ -36,9 +41,50 @@ def check_rows(rows: Any) -> Rows:
     if not len(rows):
         raise BatchError("there are no rows to collate: the batch is empty. Pass at least one row.")
     if isinstance(rows, list) and set(map(type, rows)) != {dict}:
+        rows = list(map(with_names, rows)) if tuples else rows
         for position, row in enumerate(rows):
             require_mapping(row, position=position)
     return rows
+
+
+def with_names(row: Any) -> Any:
+    """A tuple as a mapping. Its last item is the label, and an input that is a mapping has names already."""
+    if not isinstance(row, tuple) or not row:
+        return row
+    if hasattr(row, "_fields"):
+        return dict(zip(getattr(row, "_fields"), row, strict=True))  # noqa: B009
+    inputs, label = (row[:-1], {LABELS: row[-1]}) if len(row) > 1 else (row, {})
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        return {**inputs[0], **label}
+    return {input_name(place): value for place, value in enumerate(inputs)} | label
+
+
+def as_table(data: Any) -> Any:
+    """Another library's table, such as a polars frame, as Arrow's. Anything else stays as it is."""
+    if isinstance(data, ARROW_TABLES) or not hasattr(data, "__arrow_c_stream__"):
+        return data
+    return arrow_reader(data).read_all()
+
+
+def arrow_reader(data: Any) -> pa.RecordBatchReader:
+    try:
+        reader = pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowException as error:
+        raise BatchError(f"the {type(data).__name__} is not a table of named columns ({error}). Make it one.") from None
+    schema = pa.schema([_without_views(field) for field in reader.schema])
+    return reader if schema == reader.schema else reader.cast(schema)
+
+
+def _without_views(field: pa.Field) -> pa.Field:
+    """polars gives text as views, out of which Arrow cannot take rows."""
+    kind = field.type
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(map(_without_views, kind)))
+    if pa.types.is_dictionary(kind):
+        return field.with_type(pa.dictionary(kind.index_type, _OFFSET_TYPES.get(kind.value_type, kind.value_type)))
+    if arrow_values.is_list(kind) and (inner := _without_views(kind.value_field)) != kind.value_field:
+        return field.with_type(pa.large_list(inner))
+    return field.with_type(_OFFSET_TYPES.get(kind, kind))
 
 
 def require_mapping(value: Any, *, row: int | None = None, position: int | None = None) -> None:

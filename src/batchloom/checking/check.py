@@ -15,7 +15,7 @@ from batchloom.batching.column import ROUNDING_PROBLEM, collecting_rounded_field
 from batchloom.batching.field import Field, is_among
 from batchloom.batching.general_path import TOO_LONG_ADVICE
 from batchloom.batching.names import COMPLETION, IDS, LABEL_ALIASES, LABELS, PER_TOKEN
-from batchloom.batching.reading import ARROW_TABLES, Rows, check_rows, raw_columns
+from batchloom.batching.reading import ARROW_TABLES, Rows, as_table, check_rows, raw_columns, with_names
 from batchloom.checking.dry_run import Collated, DryRun
 from batchloom.checking.fields import NOTHING, FieldLog, FieldSizes
 from batchloom.checking.findings import Findings
@@ -85,7 +85,7 @@ def check(
 def _stream_blocks(items: Iterable[Any]) -> Iterator[Rows]:
     """Tables are not joined, so that one whose columns differ from the rest is a finding and not an error."""
     # A generator may yield one dict again and again, changing it in between.
-    copies: Iterator[Any] = (item.copy() if type(item) is dict else item for item in items)
+    copies: Iterator[Any] = (item.copy() if type(item) is dict else as_table(item) for item in items)
     for turn, (are_tables, run) in enumerate(groupby(copies, lambda item: isinstance(item, ARROW_TABLES))):
         if turn:
             raise BatchError("the stream yields both rows and Arrow tables. Yield one kind only.")
@@ -180,7 +180,7 @@ class Checker:
         if not isinstance(rows, list):
             list(raw_columns(rows, self._fields))  # What is wrong with a table's columns is wrong for all the data.
             return rows, readable
-        named = rows if self._is_collator else list(map(_as_mapping, rows))
+        named = list(map(with_names if self._is_collator else _as_mapping, rows))
 
         def split(places: Ints) -> None:
             list(raw_columns(check_rows([named[place] for place in places.tolist()]), self._fields))

@@ -115,7 +115,7 @@ class Layout:
             nodes = ranges(offsets_of(lengths)[nodes], levels[-1])
         return Layout.from_levels(len(indices), levels)
 
-    def clip(self, axis: int, limit: int) -> Layout:
+    def clip(self, axis: int, limit: int, left: bool = False) -> Layout:
         """This layout with one axis cut to at most `limit`."""
         if self.levels is None:
             shapes = self.shapes.copy()
@@ -124,7 +124,7 @@ class Layout:
         levels, nodes = [], np.arange(len(self))
         for depth, lengths in enumerate(self.levels):
             levels.append(np.minimum(lengths[nodes], limit) if depth == axis else lengths[nodes])
-            nodes = ranges(offsets_of(lengths)[nodes], levels[-1])
+            nodes = ranges(offsets_of(lengths)[nodes] + left * (lengths[nodes] - levels[-1]), levels[-1])
         return Layout.from_levels(len(self), levels)
 
     def padded_depth(self, widths: Sequence[int]) -> int:

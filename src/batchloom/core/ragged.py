@@ -97,10 +97,10 @@ class Ragged:
         flat = as_numpy(self.values)[ranges(starts, self.offsets[indices + 1] - starts)]
         return Ragged(as_tensor(flat, self.values.dtype), self.layout.take(indices))
 
-    def clip(self, axis: int, limit: int) -> Ragged:
-        """Every row cut to at most `limit` along one of its axes."""
-        kept = (slice(None),) * (axis + 1) + (slice(limit),)
-        return Ragged.unpad(self.pad()[kept], self.layout.clip(axis, limit))
+    def clip(self, axis: int, limit: int, left: bool = False) -> Ragged:
+        """Every row cut to at most `limit` along one of its axes: at its end, or on the `left`."""
+        kept, left_axes = (slice(None),) * (axis + 1) + (slice(-limit, None) if left else slice(limit),), [axis] * left
+        return Ragged.unpad(self.pad(left_axes=left_axes)[kept], self.layout.clip(axis, limit, left), left_axes)
 
     def tolist(self) -> list[Any]:
         items: list[Any] = self.values.tolist()

@@ -144,7 +144,7 @@ class RowSizer:
             sizes[:, 1] = self._as_lengths(list(map(self.lengths, as_objects(rows))))
             return sizes
         if self._takes_mappings_only or not isinstance(rows, list) or all(isinstance(row, Mapping) for row in rows):
-            columns = self._counted(dict(raw_columns(check_rows(rows), self._fields)))
+            columns = self._counted(dict(raw_columns(check_rows(rows, tuples=True), self._fields)))
             self.saw_tokens |= any(path[-1] == IDS for path in columns)
             for path, values in columns.items():
                 self._count(path, values, sizes)

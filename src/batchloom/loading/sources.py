@@ -20,7 +20,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from batchloom.batching.reading import ARROW_TABLES, Rows
+from batchloom.batching.reading import ARROW_TABLES, Rows, arrow_reader, as_table, read_column
 from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.layout import offsets_of
 from batchloom.core.tree import Children, Path, walk
@@ -209,7 +209,7 @@ class UsersStream(Stream):
         expected, items, rows = None, 0, 0
         with suppress(TypeError, NotImplementedError):
             expected = len(self.data)  # type: ignore[arg-type]
-        for items, item in enumerate(self.data, 1):
+        for items, item in enumerate(map(as_table, self.data), 1):
             if items == 1:
                 self._has_given_rows = True
                 with suppress(TypeError):
@@ -281,7 +281,9 @@ def open_source(data: Any) -> Source:
     if is_instance(data, "datasets", "Dataset"):
         return _open_dataset(data)
     if is_instance(data, "pandas", "DataFrame"):
-        return ArrowRows(pa.Table.from_pandas(data, preserve_index=False))
+        return _open_frame(data)
+    if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pa.RecordBatchReader):
+        return ArrowRows(as_table(data)) if hasattr(data, "__len__") else UsersStream(_ArrowStream(data))
     is_stream = isinstance(data, IterableDataset) or is_instance(data, "datasets", "IterableDataset")
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream:
         return IndexedRows(data)
@@ -307,6 +309,45 @@ def _refuse_non_rows(data: Any) -> None:
             f"data must be rows, but got a mapping with the keys {list(data)[:8]}. "
             "If these are splits, pass one of them; if they are columns, pass pyarrow.table(dict(data))."
         )
+
+
+class _ArrowStream:
+    """Another library's stream of tables, which is asked for anew on each pass."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        return iter(arrow_reader(self._data))
+
+
+def _open_frame(frame: Any) -> IndexedRows:
+    """As an Arrow table, unless some cells are objects that Arrow has no type for, such as pictures."""
+    if not frame.columns.is_unique:
+        raise BatchError(f"field names must be distinct strings, but they are {list(frame.columns)}. Rename them.")
+    try:
+        return ArrowRows(pa.table({str(name): _arrow_column(cells) for name, cells in frame.items()}))
+    except (pa.ArrowException, BatchError, TypeError, OverflowError):
+        columns = {str(name): _cells(cells) for name, cells in frame.items()}
+        return IndexedRows([dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)])
+
+
+def _cells(series: Any) -> list[Any]:
+    return [None if is_missing else cell for cell, is_missing in zip(series.tolist(), series.isna(), strict=True)]
+
+
+def _arrow_column(series: Any) -> pa.Array:
+    """Arrow itself converts no tensor, and no array with several axes. They become nested lists."""
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, TypeError):
+        if (column := read_column(_cells(series), exact=True)) is None:
+            raise
+    array = pa.array(column.ragged.values.numpy())
+    for lengths in reversed(column.ragged.layout.as_levels()):
+        array = pa.LargeListArray.from_arrays(offsets_of(lengths), array)
+    present = column.present
+    return array if present is None else array.take(pa.array(np.cumsum(present) - 1, mask=~present))
 
 
 def _open_dataset(dataset: Any) -> IndexedRows:

@@ -52,8 +52,8 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
         stream = EncodedStream(source, job)
         return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
     blocks = (source.span(start, min(start + _BLOCK_ROWS, len(source))) for start in _starts(source))
-    if isinstance(data, ARROW_TABLES):
-        return _joined(pa.table(data), job.table(blocks))
+    if isinstance(source.data, ARROW_TABLES):
+        return _joined(pa.table(source.data), job.table(blocks))
     gained = job.rows(blocks)
     if isinstance(data, (list, tuple)):
         return [{**row, **fields} for row, fields in zip(data, gained, strict=True)]

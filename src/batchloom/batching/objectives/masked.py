@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS
+from batchloom.batching.names import IDS, WORD_IDS
 from batchloom.batching.objectives.masking import Masking, Tokens, require_share, scramble
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Bools, Ints
-
-WORD_IDS = "word_ids"
 
 
 class MaskedLM(Masking):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from itertools import count, takewhile
+from typing import Any, NamedTuple
 
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS, IGNORE, LABELS, MASK
+from batchloom.batching.names import IDS, IGNORE, INPUT, LABELS, MASK, input_name
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import ModelInfo, config_value, is_transformers_model, parameters_of
+from batchloom.core.tree import Path
+from batchloom.results.chunk import Cells
 from batchloom.running.inputs.adoption import AdoptedBatch
 from batchloom.running.options import Options
 from batchloom.running.unbatch.outputs import CACHE_NAMES
@@ -31,7 +34,7 @@ class ModelCall:
         if not callable(inner):
             raise BatchError(f"the model must be callable, but it is a {type(inner).__name__}. Pass a step= to use it.")
         self._named, has_kwargs = parameters_of(getattr(inner, "forward", inner))
-        self._takes_all = has_kwargs and not self._named
+        self._takes_all, self._is_stock = has_kwargs and not self._named, is_stock
         self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())
         self._pack_items = PACK_ITEMS if has_kwargs else ()
         if is_stock and not options.wants_loss and not model.is_encoder_decoder:
@@ -56,6 +59,8 @@ class ModelCall:
 
     def __call__(self, model: Any, batch: Batch) -> Any:
         accepted = self._accepted.union(self._pack_items) if batch.packing else self._accepted
+        if INPUT in batch and (names := self._by_position(batch)):
+            batch, accepted = _renamed(batch, names), accepted | {*names.values()}
         inputs = {name: value for name, value in batch.items() if self._takes_all or name in accepted}
         if isinstance(batch, AdoptedBatch):  # Lists that another collator made may be meant for the model.
             inputs |= {name: values for name, values in batch.meta.items() if name in self._named.keys() & accepted}
@@ -78,6 +83,68 @@ class ModelCall:
             self._quiet.update(unreported)
             warn(f"the fields {unreported} were left out, since the model's forward does not name them.")
         return model(**{**self._options, **inputs})
+
+    def by_row(self, columns: dict[Path, Cells]) -> dict[Path, Cells]:
+        """The outputs once they have been cut into rows."""
+        return columns
+
+    def _by_position(self, batch: Batch) -> dict[str, str]:
+        """The parameter for each item of rows that were tuples. The last is an input too, if the model needs it."""
+        parameters, given = list(self._named), list(takewhile(batch.__contains__, map(input_name, count())))
+        if len(given) > len(parameters) or not batch.keys() <= {*given, LABELS} or parameters == ["batch"]:
+            return {}
+        if INPUT in parameters[1:]:  # The field is meant by its name.
+            return {}
+        if self._is_stock and (len(given) > 1 or (LABELS in batch and batch[LABELS].ndim > 1)):
+            raise BatchError(
+                "the rows are tuples, which do not say whether an item is a mask or labels. Name the items, as with "
+                "torch.utils.data.StackDataset(input_ids=..., attention_mask=..., labels=...)."
+            )
+        needed = sum(p.default is p.empty for p in self._named.values())
+        return dict(zip([*given, *[LABELS] * (needed > len(given) and LABELS in batch)], parameters, strict=False))
+
+
+class ReadingStep(NamedTuple):
+    """A step that adds what it reads from the outputs. Of a row in windows, it reads the joined ones."""
+
+    forward: ModelCall
+    read: Callable[[Any, Batch], dict[str, Any]]
+
+    def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
+        return self.after(self.forward(model, batch), batch)
+
+    def after(self, outputs: Any, batch: Batch) -> dict[str, Any]:
+        return {**outputs, **self.read(outputs, batch)}
+
+
+class CTCCall(ModelCall):
+    """Adds each row's greedy transcript. It is each frame's likeliest token until the padding has been cut off."""
+
+    def __init__(self, model: ModelInfo, options: Options, tokenizer: Any) -> None:
+        super().__init__(model, options)
+        self._tokenizer, self._is_scored = tokenizer, options.predictions == "text"
+
+    @staticmethod
+    def fits(model: ModelInfo, tokenizer: Any) -> bool:
+        return model.is_transformers and type(model.inner).__name__.endswith("ForCTC") and hasattr(tokenizer, "decode")
+
+    def __call__(self, model: Any, batch: Batch) -> Any:
+        outputs = super().__call__(model, batch)
+        if self._is_scored or "text" not in batch.meta:  # Otherwise the name means the rows' own.
+            outputs["text"] = outputs["logits"].argmax(-1)
+        return outputs
+
+    def by_row(self, columns: dict[Path, Cells]) -> dict[Path, Cells]:
+        if (ids := columns.get(("text",))) is not None:
+            columns["text",] = [self._tokenizer.decode(ids[row].tolist()) for row in range(len(ids))]
+        return columns
+
+
+def _renamed(batch: Batch, names: dict[str, str]) -> Batch:
+    renamed = batch.copy()
+    renamed.clear()
+    renamed.update({names.get(name, name): value for name, value in batch.items()})
+    return renamed
 
 
 def requests_for(model: ModelInfo, names: Collection[str]) -> dict[str, bool]:

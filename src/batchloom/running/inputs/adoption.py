@@ -85,9 +85,9 @@ def may_lose_padding(batch: Batch) -> bool:
     return is_fully_placed(batch) or all(is_dense(leaf) and widths.isdisjoint(leaf.shape) for leaf in others)
 
 
-def columns_of(rows: Any, fields: Any) -> dict[Path, Any]:
+def columns_of(rows: Any, fields: Any, tuples: bool = False) -> dict[Path, Any]:
     try:
-        return dict(raw_columns(check_rows(rows), fields))
+        return dict(raw_columns(check_rows(rows, tuples=tuples), fields))
     except BatchError:  # The collator refuses such rows itself, or else it takes rows that are no mappings.
         return {}
 

@@ -147,7 +147,8 @@ def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
         "computes loss": options.wants_loss,
         "axes": options.axes or {},
         "dtype": options.dtype,
-        "sliding window": executor.window,
+        # A tagger's default follows from its config, and is absent from older folders.
+        "sliding window": executor.window if collator.objective or options.context or options.stride else None,
         "step": {"Generate": step.settings()} if isinstance(step, Generate) else None,
         "predictions": options.predictions,
         "targets": options.targets,
@@ -164,6 +165,7 @@ def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
             "objective": {type(objective).__name__: objective.settings()} if isinstance(objective, Objective) else None,
             "max_length": own.max_length,
             "overflow": own.overflow,
+            "truncation_side": "left" if own.truncation_side == "left" else None,
         }
     return dict(_as_json(settings))
 
