@@ -9,7 +9,8 @@ from tests.support import assert_close, wav2vec2_frames
 
 
 @pytest.mark.parametrize("norm", ["layer", "group"])
-def test_wav2vec2_with_a_lengths_function(norm):
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_wav2vec2_frames_are_those_of_the_clip_alone(norm, is_declared):
     sizes = {"conv_dim": (8, 8), "conv_kernel": (10, 3), "conv_stride": (5, 2), "num_conv_pos_embedding_groups": 2}
     config = transformers.Wav2Vec2Config(
         hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, feat_extract_norm=norm, **sizes
@@ -19,14 +20,11 @@ def test_wav2vec2_with_a_lengths_function(norm):
         [{"input_values": torch.randn(n)} for n in (400, 133, 290, 404)],
     )
     collator = bl.Collator(fields={"input_values": bl.Field(mask="attention_mask")})
-    with pytest.raises(bl.BatchError, match="lengths function"):
-        bl.evaluate(model, rows, collator, keep=["logits"])
+    axes = {"logits": ("row", wav2vec2_frames(config), None)} if is_declared else None
 
     # Group norm takes its mean over the padding too.
     with pytest.warns(bl.BatchWarning, match="'logits'") if norm == "group" else contextlib.nullcontext():
-        results = bl.evaluate(
-            model, rows, collator, keep=["logits"], axes={"logits": ("row", wav2vec2_frames(config), None)}
-        )
+        results = bl.evaluate(model, rows, collator, keep=["logits"], axes=axes)
     expected = [model(row["input_values"][None]).logits[0] for row in rows]
     assert results.stats["batching"] == ("padded" if norm == "layer" else "equal shapes")
     assert_close(results.column("logits"), expected)

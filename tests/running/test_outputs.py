@@ -274,11 +274,7 @@ AUDIO = [{"audio": torch.arange(float(n))} for n in (9, 30, 10, 17, 18)]
 
 
 @pytest.mark.parametrize("batch_size", [2, 5])
-def test_an_axis_that_moves_by_another_rule_asks_for_a_lengths_function(batch_size):
-    with pytest.raises(bl.BatchError, match="lengths function") as caught:
-        bl.evaluate(None, AUDIO, step=frames, keep=["frames"], batch_size=batch_size)
-    assert caught.value.field == "frames"
-
+def test_an_axis_can_be_given_a_lengths_function(batch_size):
     collator = bl.Collator(fields={"audio": bl.Field(mask="mask")})
     axes = {"frames": ("row", lambda batch: batch["mask"].sum(1) // 4)}
     results = bl.evaluate(None, AUDIO, collator, step=frames, keep=["frames"], axes=axes, batch_size=batch_size)

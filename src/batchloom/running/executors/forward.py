@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,10 +27,10 @@ from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options, Step
 from batchloom.running.scoring.loss import GREEDY, OF_THE_BATCH, REPLAYED, RowLoss, Terms, checked_losses, loss_terms
-from batchloom.running.unbatch.axes import PackedRule, TensorRule
+from batchloom.running.unbatch.axes import InputAxis, PackedRule, TensorRule
 from batchloom.running.unbatch.infer_axes import choose_rows
 from batchloom.running.unbatch.outputs import named_outputs
-from batchloom.running.unbatch.rows import Rules, Unbatcher
+from batchloom.running.unbatch.rows import Rules, Run, Unbatcher
 
 # So many of a position's logits are compared. A leak moves them all.
 LOGIT_COLUMNS = 256
@@ -158,6 +159,7 @@ class ForwardExecutor:
 
     def _rows(self, batch: PreparedBatch, returned: Returned, rules: Rules, loss: RowLoss | None) -> Rows:
         columns = self._unbatcher.cut(rules, returned.outputs, batch.axes)
+        columns = self.step.by_row(columns) if isinstance(self.step, ModelCall) else columns
         if self.options.keep is None:
             columns = self._assembler.without(columns, rules.per_batch())
         chunk = self._assembler.chunk(batch, returned, columns, loss, self.window)
@@ -184,7 +186,14 @@ class ForwardExecutor:
                 raise
             self._takes_one_row_only, probes = not is_out_of_memory(error), []
         runs = [(run.outputs, ran.axes) for ran, run in [(batch, returned), *probes]]
-        return self._unbatcher.learn(runs), probes
+        return self._unbatcher.learn(runs, partial(self._shortened, batch)), probes
+
+    def _shortened(self, batch: PreparedBatch, axes: Sequence[InputAxis], length: int) -> Run | None:
+        with suppress(Exception):  # The row is not as the user gave it, and may be too short for the model.
+            if batch.may_cut:
+                row, wait = self._start(batch.shortened(axes, length))
+                return _clone(wait().outputs), row.axes
+        return None
 
     def _vocabulary_rules(self, batch: PreparedBatch, returned: Returned) -> Rules | None:
         """A stock language model's logits follow its tokens. A probe would hold several more copies of them."""

@@ -24,7 +24,7 @@ from batchloom.running.executors.check import ChangedError, Check
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.recovery import Recovery
 from batchloom.running.inputs.prepared import PreparedBatch
-from batchloom.running.unbatch.infer_axes import UnknownAxisError
+from batchloom.running.unbatch.infer_axes import NoStrideError, UnknownAxisError
 
 
 class Rung(NamedTuple):
@@ -225,6 +225,9 @@ class Ladder:
             elif error.is_wrong or options.share:
                 warn(notice)
             return
+        if isinstance(error, NoStrideError) and self.rung is not ALONE:
+            self.doubts_earlier_rows |= error.is_wrong
+            error = CannotBatchError(f"an axis of the output {error.field!r} follows the input by no fixed stride")
         if isinstance(error, UnknownAxisError):
             if self.rung in (ALONE, AS_GIVEN) or (options.takes_axes and self._executor.collator.is_ours):
                 raise error

@@ -34,7 +34,7 @@ from batchloom.running.inputs.adoption import (
 )
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.outline import arrays, lists_of_one, outline
-from batchloom.running.unbatch.axes import BatchAxes
+from batchloom.running.unbatch.axes import BatchAxes, InputAxis
 
 
 class Preparer:
@@ -80,7 +80,7 @@ class Preparer:
         """The collator's batch, and the rows' own columns if they are needed."""
         rows: Any = fetched.rows
         is_ours = self.collator.is_ours
-        columns = columns_of(rows, self.collator.fields) if self._carry or not is_ours else {}
+        columns = columns_of(rows, self.collator.fields, is_ours) if self._carry or not is_ours else {}
         if not is_ours:
             fetched = fetched._replace(
                 rows=rows.to_pylist() if isinstance(rows, ARROW_TABLES) else own_copy(list(rows))
@@ -253,6 +253,19 @@ class PreparedBatch:
             wider = tuple(max(widths.get((path, axis), 0), own) for axis, own in enumerate(placement.widths))
             batch.known_placements[path] = placement.but(widths=wider, pad=fills.get(path, placement.pad))
         return replace(self, batch=_placed_anew(self.batch, batch), rounded=None, is_alone=False)
+
+    def shortened(self, axes: Sequence[InputAxis], length: int) -> PreparedBatch:
+        """The row that is longest on these axes, alone and cut to a length on them."""
+        row = self.unpadded([int(self.axes.lengths(axes[0]).argmax())])
+        batch = row.batch
+        for path, axis in axes:
+            tensor, placement = batch.placements()[path]
+            cut = placement.but(layout=placement.layout.clip(axis, length))
+            cut.widths = cut.narrowest()
+            values = cut.place(placement.extract(tensor).clip(axis, length))
+            batch = batch.map_tensors(lambda own, kept: values if own == path else kept)  # noqa: B023
+            batch.known_placements[path] = cut
+        return replace(row, batch=batch, rounded=None, is_checked=False)
 
     def after(self, other: PreparedBatch, position: int) -> PreparedBatch | None:
         """One row of another batch and then this batch's only row, collated together if the rows are at hand."""

@@ -81,6 +81,21 @@ class AfterPrompt:
 
 
 @dataclass(frozen=True)
+class Strided:
+    """The lengths function of an axis with a frame for every `stride` positions of an input's."""
+
+    axis: InputAxis
+    stride: int
+    offset: int
+
+    def width(self, inputs: BatchAxes) -> int:
+        return (inputs.widths.get(self.axis, 0) + self.offset) // self.stride
+
+    def __call__(self, batch: Batch) -> Ints:
+        return np.maximum(BatchAxes(batch).lengths(self.axis) + self.offset, 0) // self.stride
+
+
+@dataclass(frozen=True)
 class TensorRule:
     """`axes` describes one row's value. With `folded`, the row axis also holds the first of them: (rows x width)."""
 
@@ -105,8 +120,12 @@ class TensorRule:
         tensor = self.rows_first(value, inputs.num_rows) if torch.is_tensor(value) else None
         if tensor is None:
             return None
-        follows = [(size, axis) for size, axis in zip(tensor.shape[1:], self.axes, strict=True) if type(axis) is tuple]
-        return tensor if all(inputs.widths.get(axis) == size for size, axis in follows) else None
+        for size, axis in zip(tensor.shape[1:], self.axes, strict=True):
+            if (type(axis) is tuple and inputs.widths.get(axis) != size) or (
+                type(axis) is Strided and axis.width(inputs) != size
+            ):
+                return None
+        return tensor
 
     def cut(self, path: Path, tensor: torch.Tensor, inputs: BatchAxes) -> Ragged:
         """The real positions of a `view`."""

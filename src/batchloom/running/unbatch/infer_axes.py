@@ -16,14 +16,24 @@ import torch
 from batchloom.batching.names import IDS
 from batchloom.core.errors import NotByRowsError
 from batchloom.core.tree import Path, name_of, walk
-from batchloom.running.unbatch.axes import AfterPrompt, Axis, BatchAxes, PackedRule, TensorRule
+from batchloom.running.unbatch.axes import AfterPrompt, Axis, BatchAxes, PackedRule, Strided, TensorRule
 
 # Leaves whose `==` gives one answer, which a tensor's does not.
 _COMPARABLE = (type(None), str, bytes, int, float, tuple, list, dict)
 
 
 class UnknownAxisError(NotByRowsError):
-    """An output's axis changes size with the batch, but follows no input."""
+    """An output's axis changes size with the batch, but follows no input: `rule.axes[place]` of that at `path`."""
+
+    path: Path
+    rule: TensorRule
+    place: int
+
+
+class NoStrideError(UnknownAxisError):
+    """The axis follows an input's length, but by no fixed stride. With `is_wrong`, earlier rows were cut by one."""
+
+    is_wrong = False
 
 
 class OutputKind(enum.Enum):
@@ -75,7 +85,7 @@ def is_row_list(observations: Sequence[Observation]) -> bool:
     return all(isinstance(value, (list, tuple)) and len(value) == inputs.num_rows for value, inputs in observations)
 
 
-def find_rule(path: Path, observations: Sequence[Observation], prompt_tokens: int) -> Rule:
+def find_rule(path: Path, observations: Sequence[Observation], prompt_tokens: int, strides: Sequence[Strided]) -> Rule:
     """The rule that explains an output in the batch (the first observation) and in the probes."""
     values = [value for value, _ in observations]
     if is_row_list(observations):
@@ -100,7 +110,9 @@ def find_rule(path: Path, observations: Sequence[Observation], prompt_tokens: in
         rules = [TensorRule(axis, (None,) * (ndim - (not folded)), folded) for axis in range(ndim)]
         rules = [rule for rule in rules if _is_row_axis(rule, observations)]
         if len(rules) == 1:
-            axes = tuple(_follow(sizes, observations, prompt_tokens) for sizes in _sizes(rules[0], observations))
+            axes = tuple(
+                _follow(sizes, observations, prompt_tokens, strides) for sizes in _sizes(rules[0], observations)
+            )
             if _UNEXPLAINED in axes:
                 raise needs_lengths(path, rules[0], axes.index(_UNEXPLAINED))
             if folded and axes[rules[0].row_axis] is None and observations[0].inputs.has_joined_fields:
@@ -132,23 +144,30 @@ def _is_row_axis(rule: TensorRule, observations: Sequence[Observation]) -> bool:
 _UNEXPLAINED: Any = object()
 
 
-def _follow(sizes: tuple[int, ...], observations: Sequence[Observation], prompt_tokens: int = 0) -> Axis:
+def _follow(
+    sizes: tuple[int, ...], observations: Sequence[Observation], prompt_tokens: int = 0, strides: Sequence[Strided] = ()
+) -> Axis:
     if len(set(sizes)) == 1:
         return None
-    for axis, *_ in observations[0].inputs.padded_groups:
+    batch = observations[0].inputs
+    # The runs that showed the strides are of other rows, so an axis without padding may move too.
+    for axis in [*(group[0] for group in batch.padded_groups), *(batch.widths if strides else ())]:
         if sizes == tuple(inputs.widths.get(axis) for _, inputs in observations):
             return axis
         if sizes == tuple(inputs.widths.get(axis, 0) + prompt_tokens for _, inputs in observations):
             return AfterPrompt(axis, prompt_tokens)
-    return _UNEXPLAINED  # type: ignore[no-any-return]
+    fitting = (own for own in strides if sizes == tuple(own.width(inputs) for _, inputs in observations))
+    return next(fitting, _UNEXPLAINED)
 
 
 def needs_lengths(path: Path, rule: TensorRule, place: int) -> UnknownAxisError:
     entries = ["lengths" if axis == place else "None" for axis in range(len(rule.axes))]
     entries.insert(rule.row_axis, "'row'")
-    return UnknownAxisError(
+    error = UnknownAxisError(
         f"axis {entries.index('lengths')} of this output changes size from batch to batch, but follows no input field, "
         "so its padding cannot be told from its values. Give it a lengths function, which takes the batch and returns "
         f"each row's length: axes={{{name_of(path)!r}: ({', '.join(entries)})}}.",
         field=name_of(path),
     )
+    error.path, error.rule, error.place = path, rule, place
+    return error

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,13 +18,27 @@ from batchloom.running.unbatch.axes import (
     Declared,
     InputAxis,
     PackedRule,
+    Strided,
     TensorRule,
     declared_for,
     declared_rule,
 )
-from batchloom.running.unbatch.infer_axes import Observation, OutputKind, Rule, find_rule, is_row_list, needs_lengths
+from batchloom.running.unbatch.infer_axes import (
+    NoStrideError,
+    Observation,
+    OutputKind,
+    Rule,
+    UnknownAxisError,
+    find_rule,
+    is_row_list,
+    needs_lengths,
+)
+from batchloom.running.unbatch.strides import find_stride
 
 Outputs = dict[Path, Any]
+Run = tuple[Outputs, BatchAxes]
+# Runs the row that is longest on some axes, cut to a length on them. `None` if that cannot be done.
+Shortened = Callable[[tuple[InputAxis, ...], int], Run | None]
 
 
 @contextmanager
@@ -70,6 +85,8 @@ class Unbatcher:
     def __init__(self, declared: Declared, prompt_tokens: int) -> None:
         self.declared, self._prompt_tokens = declared, prompt_tokens
         self._known: list[Rules] = []
+        # Each with two runs in which its frames differ, since in a batch of like rows they may not.
+        self._strides: dict[Strided, list[Run]] = {}
 
     def all_declared(self, outputs: Outputs) -> Rules | None:
         """Rules that need no probe, if `axes=` covers every output."""
@@ -84,8 +101,42 @@ class Unbatcher:
         return next((rules for rules in alike if self._fit(rules, outputs, inputs)), None)
 
     @_blaming_no_row()
-    def learn(self, runs: Sequence[tuple[Outputs, BatchAxes]]) -> Rules:
+    def learn(self, runs: Sequence[Run], shortened: Shortened) -> Rules:
         """The rules that explain a batch (the first run) and its probes."""
+        shortened = cache(shortened)
+        while True:
+            try:
+                return self._learn([runs[0], *(run for own in self._strides.values() for run in own), *runs[1:]])
+            except UnknownAxisError as error:
+                self._add_stride(error, runs[0][1], shortened)
+
+    def _add_stride(self, error: UnknownAxisError, inputs: BatchAxes, shortened: Shortened) -> None:
+        """Find the input that the axis follows and by what stride, or raise."""
+
+        def frames(group: tuple[InputAxis, ...], seen: dict[int, int], length: int) -> int:
+            leaf = (run := shortened(group, length)) and self._leaves(run[0], [error.path]).get(error.path)
+            if not torch.is_tensor(leaf) or (view := error.rule.rows_first(leaf, 1)) is None:
+                return 0
+            return seen.setdefault(length, view.shape[1 + error.place])
+
+        moves = bool(self._strides)
+        for group in inputs.padded_groups:
+            seen: dict[int, int] = {}
+            found = find_stride(partial(frames, group, seen), int(inputs.lengths(group[0]).max()))
+            if found is not None and (strided := Strided(group[0], *found)) not in self._strides:
+                shortest = {size: length for length, size in sorted(seen.items(), reverse=True) if size}
+                runs = (shortened(group, length) for length in sorted(shortest.values())[:2])
+                self._strides[strided] = list(filter(None, runs))
+                return
+            moves |= len({*seen.values()}) > 1
+        if moves:
+            error = NoStrideError(error.problem, error.field)
+            error.is_wrong = bool(self._strides)
+            self._strides.clear()
+            self._known.clear()
+        raise error
+
+    def _learn(self, runs: Sequence[Run]) -> Rules:
         outputs, inputs = runs[0]
         by_path: dict[Path, Rule] = {}
 
@@ -101,7 +152,7 @@ class Unbatcher:
         for root in outputs:
             for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
                 if declared_for(self.declared, path) is None:
-                    by_path[path] = find_rule(path, observations, self._prompt_tokens)
+                    by_path[path] = find_rule(path, observations, self._prompt_tokens, [*self._strides])
         rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {}, inputs.is_flattened)
         for path, leaf in self._leaves(outputs, by_path).items():
             if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
