@@ -11,11 +11,15 @@ from batchloom.core.errors import BatchError, option
 
 
 class Completion(NamedTuple):
-    """`is_finished` is false if only the limit on new tokens ended it. `log_probs` is empty unless kept."""
+    """`is_finished` is false if only the limit on new tokens ended it. `log_probs` is empty unless kept.
+
+    `times` are the seconds at which the tokens are spoken, if a speech model was asked for them.
+    """
 
     tokens: torch.Tensor
     is_finished: bool
     log_probs: torch.Tensor
+    times: torch.Tensor | None = None
 
 
 class Stops:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +14,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
 from batchloom.core.errors import BatchError, option, require_positive, warn
 from batchloom.core.model import ModelInfo, config_value, parameters_of, unwrap
+from batchloom.core.tree import Path, map_leaves
 from batchloom.running.executors.assembly import wanted_outputs
 from batchloom.running.executors.base import Logits, Rows
 from batchloom.running.executors.completions import Completion, Stops, Watcher
@@ -38,14 +39,10 @@ _READ_THE_PROMPT = {
     "watermarking_config": None,
 }
 _READ_THE_INPUT = {"encoder_repetition_penalty": 1.0, "encoder_no_repeat_ngram_size": 0}
-# With the first two a row may end for reasons that only they know. The others need a batch of one anyway.
-_ONE_ROW_ONLY = {
-    "stopping_criteria": None,
-    "max_time": None,
-    "assistant_model": None,
-    "prompt_lookup_num_tokens": None,
-    "guidance_scale": 1.0,
-}
+# With these a step takes several passes, and needs a batch of one.
+_SEVERAL_PASSES = {"assistant_model": None, "prompt_lookup_num_tokens": None, "guidance_scale": 1.0}
+# With the first two a row may end for reasons that only they know. Whisper aligns a row's padding with its sound too.
+_ONE_ROW_ONLY = {"stopping_criteria": None, "max_time": None, "return_token_timestamps": False, **_SEVERAL_PASSES}
 # These choose tokens in another way, or may keep a state that follows the steps of one call.
 _STOCK_ONLY = {
     "num_beams": 1,
@@ -61,6 +58,7 @@ _STOCK_ONLY = {
 }
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window")
 _LOG_PROBS = ("log_prob", "token_log_probs")
+_TIMES = "token_timestamps"
 # So many of each step's highest logits are noted for the check.
 _BEST_LOGITS = 16
 
@@ -73,6 +71,9 @@ class Generate:
     are the model's own, before any penalty or temperature. With several samples or beams returned, each is a list.
     Greedy and beam output equals that of the row alone.
 
+    A field that the model's own `generate` names, such as Whisper's `language`, is that row's option, and takes the
+    place of the one given here. With `return_token_timestamps=True`, Whisper also gives `token_timestamps`.
+
     Args:
         max_new_tokens: The most tokens to generate for a row.
         stop: Strings that end a row when it has generated one. `text` is cut before it.
@@ -82,7 +83,7 @@ class Generate:
         **options: For the model's `generate`, such as `num_beams` or `do_sample`.
     """
 
-    axes = MappingProxyType(dict.fromkeys(("sequences", "text", "finished", *_LOG_PROBS), ("row",)))
+    axes = MappingProxyType(dict.fromkeys(("sequences", "text", "finished", _TIMES, *_LOG_PROBS), ("row",)))
 
     def __init__(
         self,
@@ -228,6 +229,8 @@ class Generate:
             makers["text"] = lambda own: stops.cut(tokenizer.decode(own.tokens.tolist(), skip_special_tokens=True))
         if "finished" not in batch and "finished" not in batch.meta:
             makers["finished"] = lambda own: own.is_finished
+        if self.setting(model, "return_token_timestamps"):
+            makers[_TIMES] = lambda own: own.times
         if self.wants_log_probs:
             makers["log_prob"] = lambda own: float(own.log_probs.double().sum())
             makers["token_log_probs"] = lambda own: own.log_probs
@@ -270,11 +273,17 @@ class Generate:
         room = None if is_seq2seq or info.context is None else info.context - self.max_new_tokens
         # A row that reaches the switch of a rotary scaling would take the others across it.
         below_switch = float("inf") if info.rope_switch is None else info.rope_switch - self.max_new_tokens
+        options = [repr(map_leaves(_as_python, own)) for own in row_options(info, batch)]
         return [
             ("alone", row)
             if room is not None and length > room
-            else ((by_length or length > below_switch) and length, holds_the_answer(batch) or prefix, self.room(length))
-            for row, (length, prefix) in enumerate(zip(*lengths.values(), strict=True))
+            else (
+                (by_length or length > below_switch) and length,
+                holds_the_answer(batch) or prefix,
+                self.room(length),
+                own,
+            )
+            for row, (length, prefix, own) in enumerate(zip(*lengths.values(), options, strict=True))
         ]
 
     def _generate(
@@ -283,6 +292,7 @@ class Generate:
         batch = batch if info.is_encoder_decoder else _ending_in_tokens(batch.padded_on("left"))
         inputs, stops, sampler = self.inputs(info, batch), self.stops(model), self.sampler(model)
         options, mask = self._call_options(info, sampler), None if info.is_encoder_decoder else batch.get(MASK)
+        options |= row_options(info, batch)[0]
         paddings = (mask.cumsum(1) == 0).sum(1).tolist() if torch.is_tensor(mask) else [0] * len(row_ids)
         most = options["max_new_tokens"] = self.room(inputs[IDS].shape[1] - paddings[0] if IDS in inputs else 0)
         if (allowed := options.get("prefix_allowed_tokens_fn")) is not None:
@@ -300,16 +310,20 @@ class Generate:
             if self._samples_alone(model):
                 torch.manual_seed(seeds[0])
             # With an assistant or guidance, the last pass is not that of the last token.
-            if self.wants_log_probs and not {*self._uses(model, _ONE_ROW_ONLY)} - {"stopping_criteria", "max_time"}:
+            if self.wants_log_probs and not self._uses(model, _SEVERAL_PASSES):
                 hooks.enter_context(info.inner.register_forward_hook(watcher.see_outputs))
-            made = model.generate(**inputs, **options).cpu()
+            made = model.generate(**inputs, **options)
 
+        made, times = (made["sequences"].cpu(), made.get(_TIMES)) if isinstance(made, Mapping) else (made.cpu(), None)
         copies = len(made) // batch.num_rows
-        made = made[:, self._prompt_width(info, inputs, made, copies) :]
+        made = made[:, (start := self._prompt_width(info, inputs, made, copies)) :]
         if config_value(model, "model_type") == "whisper" and made.shape[1] < most and stops.ends:
             # It strips the end token and then pads with it, so the longest row alone would be without one.
             made = torch.nn.functional.pad(made, (0, 1), value=stops.ends[0])
         rows = [watcher.completion(place // copies, own, most) for place, own in enumerate(made.tolist())]
+        if times is not None:  # The end token has the time of the one before.
+            times = torch.cat([times[:, start:], times[:, -1:] if times.numel() else times.new_zeros(len(times), 1)], 1)
+            rows = [row._replace(times=own[: len(row.tokens)].cpu()) for row, own in zip(rows, times, strict=True)]
         if self.logits is not None and steps and len(steps[0]) % len(row_ids) == 0:
             # Beams change places after the first step.
             alive = len(steps[0]) // len(row_ids)
@@ -346,6 +360,7 @@ class Generate:
         if left_out := [name for name in batch if name not in taken and name not in self.quiet_fields | made]:
             self.quiet_fields.update(left_out)
             warn(f"the fields {left_out} were left out, since neither the model's generate nor its forward names them.")
+        taken -= option_names(info, batch)
         return {name: value for name, value in batch.items() if name in taken}
 
 
@@ -390,6 +405,33 @@ class GenerateExecutor(ForwardExecutor):
         returned = wanted_outputs(outputs, outputs, batch.batch, self.options)
         returned.outputs = self.transfer.to_cpu(returned.outputs)()
         return self._finish(batch, lambda: returned)
+
+
+def option_names(info: ModelInfo, batch: Batch) -> set[str]:
+    """The fields that `generate` takes as options. For a model other than Whisper, a tensor is an input."""
+    if not hasattr(info.inner, "generate"):
+        return set()
+    generate, forward = (
+        parameters_of(getattr(info.inner, name, info.inner.generate))[0] for name in ("generate", "forward")
+    )
+    is_whisper = config_value(info.inner, "model_type") == "whisper"
+    return (generate.keys() - forward.keys() - {"inputs"}) & {*batch.meta, *(batch if is_whisper else ())}
+
+
+def row_options(info: ModelInfo, batch: Batch) -> list[dict[str, Any]]:
+    columns = {name: batch.meta.get(name) for name in sorted(option_names(info, batch))}
+    for name in columns.keys() - batch.meta.keys():
+        tensor, placement = batch.placements()[name,]
+        values = (own if own is None else torch.as_tensor(own).to(tensor) for own in placement.values(tensor))
+        columns[name] = [own if own is None or own.ndim else own.item() for own in values]
+    return [
+        {name: values[row] for name, values in columns.items() if values and values[row] is not None}
+        for row in range(batch.num_rows)
+    ]
+
+
+def _as_python(_: Path, leaf: Any) -> Any:
+    return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
 
 def _noted(scores: torch.Tensor, steps: list[torch.Tensor]) -> torch.Tensor:
