@@ -88,6 +88,20 @@ def alone(model, row, **options):
         return model(**inputs, **options)
 
 
+def in_windows(run, ids, context, stride, specials=0):
+    """`run(window)` for each token, from the window that has it nearest the middle of a full one.
+
+    Every window has the row's first and last token if `specials` is 1.
+    """
+    opening, inner, closing = ids[:specials], ids[specials : len(ids) - specials], ids[len(ids) - specials :]
+    room = context - 2 * specials
+    starts = range(0, max(len(inner) - room, 0) + stride, stride)
+    made = {start: run([*opening, *inner[start : start + room], *closing]) for start in starts}
+    owners = [min(starts, key=lambda start: abs(start + (room - 1) / 2 - place)) for place in range(len(inner))]
+    middle = [made[start][specials + place - start] for place, start in enumerate(owners)]
+    return torch.stack([*made[0][:specials], *middle, *made[starts[-1]][len(made[starts[-1]]) - specials :]])
+
+
 def family_rows(number, seed=0, masks=False):
     """Rows of up to 40 tokens, each of which begins as an earlier one does, to any depth. Some are repeated."""
     rng = random.Random(seed)

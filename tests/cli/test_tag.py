@@ -3,12 +3,13 @@ import random
 
 import numpy as np
 import pytest
+import torch
 import transformers as tf
 
 from batchloom.cli.tasks.tag import mentions
-from tests.cli.commands import figures, predicted, run, save, write_rows, write_texts
+from tests.cli.commands import figures, predicted, run, save, write_rows, write_table, write_texts
 from tests.cli.references import entity_scores, spans, word_tags
-from tests.support import POSITIONS
+from tests.support import POSITIONS, in_windows
 
 NAMES = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 
@@ -100,10 +101,83 @@ def test_words_that_are_cut_off_or_give_no_tokens_count_as_missed(saved, tmp_pat
     wanted = [["B-PER", "B-LOC"] * 20, ["O", "B-LOC", "O"], []]
     guesses = [word_tags(*saved[1:], row, truncation=True, max_length=POSITIONS) for row in words[:2]]
     rows = [{"tokens": row, "tags": tags} for row, tags in zip(words, wanted, strict=True)]
-    found = figures("evaluate", saved[0], write_rows(tmp_path, rows))
+    found = figures("evaluate", saved[0], write_rows(tmp_path, rows), "--max-length", POSITIONS)
     assert entity_metrics(found) == pytest.approx(entity_scores(guesses, wanted))
     assert (found["rows"], found["truncated_rows"], found["skipped_rows"]) == (2, 1, 1)
     assert "are tagged O, in 2 rows" in found["said"]
+
+
+@pytest.mark.parametrize(("flags", "window"), [([], (POSITIONS, 32)), (["--context", 12, "--stride", 3], (12, 3))])
+def test_every_word_of_a_long_document_is_tagged(saved, sentences, tmp_path, flags, window):
+    _, model, tokenizer = saved
+    words = [[word for sentence in sentences[0] for word in sentence], ["ab", "c"]]
+    wanted = [[tag for tags in sentences[2] for tag in tags], ["O", "B-PER"]]
+    guesses, losses = [], []
+    for row, tags in zip(words, wanted, strict=True):
+        encoding = tokenizer(row, is_split_into_words=True)
+        logits = in_windows(lambda ids: model(torch.tensor([ids])).logits[0], encoding["input_ids"], *window, 1)
+        firsts = logits[[encoding.word_ids().index(word) for word in range(len(row))]]
+        guesses.append([NAMES[best] for best in firsts.argmax(1)])
+        losses += (-firsts.log_softmax(1)[range(len(row)), list(map(NAMES.index, tags))]).tolist()
+    found = figures("evaluate", saved[0], file := write_conll(tmp_path, words, wanted), *flags)
+    assert entity_metrics(found) == pytest.approx(entity_scores(guesses, wanted))
+    assert found["metrics"]["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert (found["windowed_rows"], found["truncated_rows"], "sliding window" in found["said"]) == (1, 0, not flags)
+    assert [row["prediction"] for row in predicted(saved[0], file, tmp_path / "out", *flags)] == guesses
+    assert run("check", file, "--model", saved[0]).exit_code == 0
+
+
+@pytest.mark.parametrize("flags", [["--context", POSITIONS + 1], ["--stride", POSITIONS]], ids=str)
+def test_a_window_that_cannot_work_is_a_usage_error(saved, tmp_path, flags):
+    result = run("predict", saved[0], write_texts(tmp_path), "--out", tmp_path / "out", *flags)
+    assert (result.exit_code, flags[0] in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "is_named_once"),
+    [
+        ("csv", ("Sentence #", "Word", "Tag"), True),
+        ("jsonl", ("sentence_id", "tokens", "labels"), False),
+        ("parquet", ("sentence", "token", "ner_tag"), False),
+    ],
+)
+def test_a_table_with_a_word_in_each_row_is_grouped(saved, sentences, tmp_path, kind, names, is_named_once):
+    words, guesses, wanted = sentences
+    rows = [
+        dict(zip((*names, "pos"), (None if is_named_once and place else number, word, tag, "N"), strict=True))
+        for number, sentence in enumerate(zip(words, wanted, strict=True))
+        for place, (word, tag) in enumerate(zip(*sentence, strict=True))
+    ]
+    file, flags = write_table(tmp_path, rows, kind), ["--group-by", names[0].lower()]
+    found = figures("evaluate", saved[0], file, *flags)
+    assert (found["rows"], entity_metrics(found)) == (len(words), pytest.approx(entity_scores(guesses, wanted)))
+    stored = predicted(saved[0], file, tmp_path / "out", *flags)
+    assert [(int(row[names[0]]), row[names[1]], row["prediction"]) for row in stored] == [
+        *zip(range(len(words)), words, guesses, strict=True)
+    ]
+    for model in ([], ["--model", saved[0]]):
+        assert figures("check", file, *flags, *model)["rows"] == len(words)
+
+
+def test_sentence_ids_that_start_again_need_their_documents(saved, tmp_path):
+    (file := tmp_path / "a.csv").write_text("doc,n,word,tag\na,1,b,O\n,,c,O\n,2,d,O\nb,1,e,O\n")
+    result = run("evaluate", saved[0], file, "--group-by", "n")
+    assert (result.exit_code, "line 5: 'n' is '1' again" in result.stderr) == (3, True)
+    assert figures("evaluate", saved[0], file, "--group-by", "doc", "--group-by", "n")["rows"] == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("n,word,tag\n,a,O\n1,b,O\n", "line 2: 'n' is empty"),
+        ("id,word,tag\n1,a,O\n", "Correct --group-by"),
+        ("n,word,tag\n1,a,O\n2,b,O\n2,c,\n", "line 3: an empty tag"),
+    ],
+)
+def test_bad_groups(saved, tmp_path, content, message):
+    (file := tmp_path / "a.csv").write_text(content)
+    result = run("evaluate", saved[0], file, "--group-by", "n")
+    assert (result.exit_code, message in result.stderr) == (3, True)
 
 
 def test_predictions_are_by_word(saved, tmp_path):

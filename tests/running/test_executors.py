@@ -29,7 +29,7 @@ from batchloom.running.loop import ladder_for
 from batchloom.running.options import Options
 from batchloom.running.run import executor_for, top_rung_for
 from tests.simulated_device import simulated
-from tests.support import VOCAB, assert_close, tiny, token_rows
+from tests.support import VOCAB, assert_close, in_windows, tiny, token_rows
 
 ROWS = token_rows([9, 4, 17, 6, 12, 4, 17, 8, 2, 5, 5], name=lambda rng, _: str(rng.random()))
 
@@ -40,6 +40,10 @@ def logits_alone(model, ids):
 
 def log_probs_alone(model, ids):
     return logits_alone(model, ids)[:-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+
+
+def windows_alone(model, ids):
+    return in_windows(lambda part: logits_alone(model, part), ids, 8, 4)
 
 
 def as_choices(row):
@@ -60,6 +64,7 @@ def tokens_alone(model, ids):
 JOBS = {
     "ForwardExecutor": (bl.Collator(), None, "logits", logits_alone),
     "ForwardExecutor, packs": (bl.Collator(pack=True), lambda model, batch: model(**batch), "logits", logits_alone),
+    "TaggingExecutor": (bl.Collator(multiple_of=4), None, "logits", windows_alone),
     "LanguageExecutor": (bl.Collator(objective=bl.CausalLM()), None, "token_log_probs", log_probs_alone),
     "LanguageExecutor, packs": (bl.Collator(pack=True), None, "token_log_probs", log_probs_alone),
     "PrefixExecutor": (bl.Collator(objective=bl.CausalLM()), None, "token_log_probs", log_probs_alone),
@@ -142,7 +147,10 @@ class Subject:
     def __init__(self, job, wrapper, model, transfer, setting):
         collator, step, self.name, _ = JOBS[job]
         self._expected, self._tolerance = functools.partial(expected, job, setting), setting.tolerance
-        info, options = ModelInfo.of(model), Options(keep=(self.name, "name"), step=step)
+        info, options = (
+            ModelInfo.of(model),
+            Options(keep=(self.name, "name"), step=step, context=8 if job == "TaggingExecutor" else None),
+        )
         collator = CollatorInfo.of(for_evaluation(collator, info))
         self.base = executor_for(info, collator, options, transfer)
         self.base = top_rung_for(self.base) if job in TOP_RUNGS else self.base

@@ -16,10 +16,8 @@ from batchloom.batching.objectives.causal import CausalLM
 from batchloom.checking.check import Checker
 from batchloom.checking.limits import Limits
 from batchloom.cli.columns import (
-    TAGS,
     TEXTS,
     USUAL_LABELS,
-    WORDS,
     as_chat,
     as_list,
     choose_label,
@@ -27,6 +25,8 @@ from batchloom.cli.columns import (
     holds_words,
     text_problem,
     texts_of,
+    usual_tags,
+    usual_words,
 )
 from batchloom.cli.data.options import Dialect
 from batchloom.cli.data.table import Block, Table
@@ -107,10 +107,11 @@ class _TaskWithoutModel:
 
     def __init__(self, table: Table, options: CheckOptions, tokenizer: Any) -> None:
         self.tokenizer, self.notices = tokenizer, Notices()
-        has_words = any(map(table.has, WORDS)) and not any(map(table.has, TEXTS))
-        self.label = choose_label(table, options.label, usual=TAGS if has_words else USUAL_LABELS)
-        self.texts = choose_texts(table, options.text or [], self.label, WORDS if has_words else TEXTS)
-        self._is_split = holds_words(self.texts[0])
+        words = usual_words(table)
+        has_words = table.group_keys or (words and not any(map(table.has, TEXTS)))
+        self.label = choose_label(table, options.label, usual=usual_tags(table) if has_words else USUAL_LABELS)
+        self.texts = choose_texts(table, options.text or [], self.label, words if words and has_words else TEXTS)
+        self._is_split = holds_words(table, self.texts[0])
 
     def describe(self) -> str:
         labels = f", labels from {self.label!r}" if self.label else ""

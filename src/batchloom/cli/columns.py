@@ -20,6 +20,7 @@ SCORES = ("score", "similarity", "similarity_score", "rating")
 TEXTS = ("text", "sentence", "text_a", "review", "content", "tweet", "comment", "document")
 WORDS = ("tokens", "words")
 TAGS = ("tags", "ner_tags", "labels", "label", "ner")
+_WORD, _TAG = ("word", "token"), ("tag", "ner_tag")
 _PAIRS = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -76,12 +77,21 @@ def choose_texts(
     return texts
 
 
-def holds_words(column: str) -> bool:
-    return column.rpartition(".")[2].casefold() in WORDS
+def usual_words(table: Table) -> Sequence[str]:
+    """The usual names for a column of words, if the table has one. A file with a word a row may say "word"."""
+    return next((names for names in (WORDS, _WORD * bool(table.group_keys)) if any(map(table.has, names))), ())
+
+
+def usual_tags(table: Table) -> Sequence[str]:
+    return (*TAGS, *_TAG) if table.group_keys else TAGS
+
+
+def holds_words(table: Table, column: str) -> bool:
+    return bool(table.group_keys) or column.rpartition(".")[2].casefold() in WORDS
 
 
 def id_columns(table: Table) -> list[str]:
-    return [name for name in table.columns if _ID.fullmatch(name)]
+    return [name for name in table.columns if _ID.fullmatch(name) or name in table.group_keys]
 
 
 def text_problem(value: Any) -> str | None:
@@ -127,22 +137,23 @@ def holds_chats(table: Table, column: str) -> bool:
 
 def refuse_word_rows(table: Table, texts: Sequence[str] | None, label: str | None, for_tagger: bool) -> None:
     """A table with a row for each word would be tagged without context, and its entities cut into single words."""
-    words = texts[0] if texts else _first(table, (*WORDS, "word", "token", *TEXTS), table.columns)
-    tags = label or _first(table, (*TAGS, "tag", "ner_tag"))
-    if words is None or len(table) < 2 or not (for_tagger or tags):
+    words = texts[0] if texts else _first(table, (*WORDS, *_WORD, *TEXTS), table.columns)
+    tags = label or _first(table, (*TAGS, *_TAG))
+    if words is None or table.group_keys or len(table) < 2 or not (for_tagger or tags):
         return
     words = table.named(words, "--text")
     if not _are_single(table.sample(words)):
         return
     if tags is None:
-        warning(f"each row of {words!r} is one word, so it is tagged alone. Put a whole sentence in each row.")
+        warning(f"each row of {words!r} is one word, so it is tagged alone. Join them with --group-by COLUMN.")
         return
     cells = table.sample(tags := table.named(tags, "--label"))
     if _are_single(cells) and (for_tagger or plain(words) in WORDS or any(str(cell)[:2] == "B-" for cell in cells)):
         raise BatchError(
             f"{table.name} has one word a row, in {words!r} with its tag in {tags!r}, but a row must be a whole "
-            "sentence. Save those two columns as a .conll file with no header and a blank line after each sentence, "
-            'or join each sentence into one row. If these are sentences of one word, write them as lists: ["Paris"].'
+            "sentence. Name the column of sentence ids with --group-by. Without one, save those two columns as a "
+            ".conll file with no header and a blank line after each sentence. If these are sentences of one word, "
+            'write them as lists: ["Paris"].'
         )
 
 

@@ -30,7 +30,7 @@ GENERATION_FLAGS = (*_PROMPT_FLAGS, *_DECODING_FLAGS, "answer", "numeric")
 
 TASKS = {
     "classify": TaskSpec("a sequence classifier", ("ForSequenceClassification",), ("label_map",)),
-    "tag": TaskSpec("a token classifier", ("ForTokenClassification",), ("label_map",)),
+    "tag": TaskSpec("a token classifier", ("ForTokenClassification",), ("label_map", "context", "stride")),
     "masked": TaskSpec(
         "a masked language model",
         ("ForMaskedLM", "ForPreTraining", "WithLMHeadModel"),
@@ -73,7 +73,7 @@ def _panel(title: str | None) -> Any:
     return flag
 
 
-_main, _running, _language = _panel(None), _panel("Running"), _panel("Tasks causal and masked")
+_main, _running, _language = _panel(None), _panel("Running"), _panel("Tasks causal, masked and tag")
 _prompting, _choosing = _panel("Tasks generate and choice"), _panel("Task choice")
 _generating, _embedding = _panel("Task generate"), _panel("Task embed")
 _text, _tokens, _padding = _panel("Files of text"), _panel("Files with input_ids"), _panel("Padding")
@@ -99,7 +99,7 @@ class Options:
     trust_remote_code: Annotated[bool, _running("Run the model's own code.", None, "--trust-remote-code")] = False
     seed: Annotated[int, _running("For masks and for sampling. By default 0.", "N", min=0)] = 0
 
-    context: Annotated[int | None, _language("Score longer rows by a window of N tokens.", "N", min=3)] = None
+    context: Annotated[int | None, _language("Run longer rows in windows of N tokens.", "N", min=3)] = None
     stride: Annotated[int | None, _language("How far the window moves. By default half of it.", "N", min=1)] = None
     mask_rate: Annotated[float | None, _language("The share to mask. By default 0.15.", "X", min=0, max=1)] = None
 

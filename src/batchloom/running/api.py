@@ -73,7 +73,7 @@ def evaluate(
         check: Compare some rows with their results alone, and where they differ run the rows in a way that is right.
         share: Under `CausalLM()` and `Choices()`, compute a prefix that rows have in common once. By default where
             that pays and the model can. With `True`, a warning says why it cannot.
-        context: With a language objective, longer rows are scored by a sliding window. By default the model's.
+        context: Longer rows run in windows, for a language objective or any outputs by token. By default the model's.
         stride: How far the window moves. By default half the context.
         max_tokens: The most tokens in a batch, padding included. By default a budget that suits the device.
         batch_size: The most rows in a batch.

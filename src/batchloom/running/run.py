@@ -29,8 +29,9 @@ from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.language import LanguageExecutor
-from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.executors.model_call import CTCCall, ModelCall
 from batchloom.running.executors.prefixes import PrefixExecutor, why_not_shared
+from batchloom.running.executors.tagging import TaggingExecutor, tags_in_windows
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.families import Families
 from batchloom.running.inputs.prepared import Preparer
@@ -47,6 +48,10 @@ from batchloom.running.scoring.metrics import Metrics
 def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, transfer: Transfer) -> ForwardExecutor:
     if isinstance(options.step, Generate):
         return GenerateExecutor(model, collator, options, options.step, transfer)
+    if options.step is None and CTCCall.fits(model, collator.tokenizer):
+        return ForwardExecutor(model, collator, options, CTCCall(model, options, collator.tokenizer), transfer)
+    if tags_in_windows(model, collator, options):
+        return TaggingExecutor(model, collator, options, options.step or ModelCall(model, options), transfer)
     if options.step is not None:
         return ForwardExecutor(model, collator, options, options.step, transfer)
     if isinstance(collator.objective, Choices):

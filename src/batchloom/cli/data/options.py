@@ -46,6 +46,7 @@ class Dialect:
     column_names: Annotated[str | None, _flag("Names for a file with no header line.", metavar="A,B")] = None
     decimal: Annotated[str | None, _flag("The decimal mark of numbers: point or comma.", metavar="MARK")] = None
     json_key: Annotated[str | None, _flag("The key under which a JSON file has its rows.", metavar="KEY")] = None
+    group_by: Annotated[list[str] | None, _flag("For a word in each row: the sentence's id.", metavar="COLUMN")] = None
     split: Annotated[str | None, _flag("The split of a data set, such as test.", metavar="NAME")] = None
     subset: Annotated[str | None, _flag("The configuration of a hub data set, such as sst2.", metavar="NAME")] = None
 

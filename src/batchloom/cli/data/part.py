@@ -98,6 +98,7 @@ class Part:
     class_names: Mapping[str, list[str]] = field(default_factory=dict)
     has_lines: bool = False
     semicolons: bool = False
+    group_keys: Sequence[str] = ()
 
 
 class Skipped:
@@ -133,9 +134,13 @@ def filled_lines(lines: Iterator[str], skipped: Skipped) -> Iterator[tuple[int, 
             yield number, line
 
 
-def part_of_records(file: DataFile, records: Callable[[Skipped], Iterator[Record]], unit: str = "line") -> Part:
-    """Read the file through once, so that its faults and notices come now, and not hours into a run."""
-    name, skipped, rows, seen = file.name, Skipped(), 0, dict[str, None]()
+def part_of_records(file: DataFile | str, records: Callable[[Skipped], Iterator[Record]], unit: str = "line") -> Part:
+    """Read the file through once, so that its faults and notices come now, and not hours into a run.
+
+    Records that are made from another part's have only its name as their `file`.
+    """
+    name, check_unchanged = (file, lambda: None) if isinstance(file, str) else (file.name, file.check_unchanged)
+    skipped, rows, seen = Skipped(), 0, dict[str, None]()
     for place, _, values in records(skipped):
         rows += 1
         if not values.keys() <= seen.keys():
@@ -149,7 +154,7 @@ def part_of_records(file: DataFile, records: Callable[[Skipped], Iterator[Record
             places.append(place)
             held.append(values)
             if (characters := characters + size) >= BLOCK_CHARACTERS or len(held) == most_rows:
-                file.check_unchanged()
+                check_unchanged()
                 yield Block(name, unit, places, held)
                 places, held, characters = [], [], 0
         if held:

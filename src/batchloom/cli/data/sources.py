@@ -15,6 +15,7 @@ from typing import BinaryIO
 from batchloom.cli.data import data_sets
 from batchloom.cli.data.detection import find_format
 from batchloom.cli.data.files import CHUNK_BYTES, DataFile
+from batchloom.cli.data.groups import grouped
 from batchloom.cli.data.options import FORMATS, Dialect
 from batchloom.cli.data.part import Part
 from batchloom.cli.data.table import Table
@@ -38,6 +39,7 @@ def open_table(names: Sequence[str], dialect: Dialect) -> Table:
     for part in parts:
         if not (part.rows and part.columns):
             warning(f"{part.name} has no rows.")
+    filled = [grouped(part, dialect.group_by) for part in filled] if dialect.group_by else filled
     return Table(title, filled, dialect.decimal)
 
 

@@ -27,6 +27,7 @@ class Table:
         self.name, self._parts, self._decimal = name, parts, decimal
         self.columns, self._renames = _join_columns(parts)
         check_columns(len(self.columns), name)
+        self.group_keys = parts[0].group_keys
         self._places: dict[str, list[int]] = {}  # By plain name, so that a look-up does not visit every column.
         for place, column in enumerate(self.columns):
             self._places.setdefault(plain(column), []).append(place)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
-from batchloom.batching.batch import Batch
+import typer
+
 from batchloom.batching.names import DECODER, IDS, LABELS, PER_TOKEN
 from batchloom.cli.columns import choose_label, texts_of, unused_texts
 from batchloom.cli.data.options import Dialect
@@ -24,7 +25,7 @@ from batchloom.cli.wording import naming_rows
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import ModelInfo, context_length
 from batchloom.results.results import Results
-from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.executors.model_call import ModelCall, ReadingStep
 from batchloom.running.options import Options as RunOptions
 from batchloom.text.encoder import Encoder
 from batchloom.text.tokens import tokenise
@@ -181,6 +182,16 @@ class Task(ABC):
         self.limit = token_limit(asked, context, None if asked and not context else self.tokenizer.model_max_length)
         return model
 
+    def check_window(self, most: int | None, usual: int | None) -> int | None:
+        """The tokens in a window, for a model that takes `most` and by default gets `usual`."""
+        window = self.options.context or usual
+        if most and window and window > most:
+            raise typer.BadParameter(f"the model takes at most {most:,} tokens.", param_hint="--context")
+        if self.options.stride and self.options.stride >= (window or 0):
+            problem = f"it must be below the window's {window:,} tokens." if window else "it needs --context."
+            raise typer.BadParameter(problem, param_hint="--stride")
+        return window
+
     @abstractmethod
     def encode(self, block: Block) -> Sequence[Row | None]:
         """One entry for each row of the block: the model's inputs and the `notes`, or `None` to skip it."""
@@ -301,10 +312,5 @@ def reading_step(
 ) -> dict[str, Any]:
     """Options for a step that adds `read(outputs, batch, **settings)` to the model's own outputs."""
     call = ModelCall(ModelInfo.of(model), RunOptions(keep=tuple(keep), wants_loss=wants_loss))
-    step = functools.partial(_step, call, read, **settings)
+    step = ReadingStep(call, functools.partial(read, **settings))
     return {"step": step, "axes": dict(axes), "loss": None if wants_loss else False}
-
-
-def _step(forward: ModelCall, read: Callable[..., Row], model: Any, batch: Batch, **settings: Any) -> Row:
-    outputs = forward(model, batch)
-    return {**outputs, **read(outputs, batch, **settings)}

@@ -44,12 +44,7 @@ class LanguageTask(Task):
     def load(self) -> Any:
         model = super().load()
         self.limit, most = self.options.max_length, context_length(model)
-        window = self.options.context or most
-        if most and window and window > most:
-            raise typer.BadParameter(f"the model takes at most {most:,} tokens.", param_hint="--context")
-        if self.options.stride and self.options.stride >= (window or 0):
-            problem = f"it must be below the window's {window:,} tokens." if window else "it needs --context."
-            raise typer.BadParameter(problem, param_hint="--stride")
+        self.check_window(most, most)
         return model
 
     def encode(self, block: Block) -> Sequence[Row | None]:

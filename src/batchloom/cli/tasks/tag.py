@@ -13,17 +13,28 @@ from seqscore import scoring
 from seqscore.encoding import REPAIR_CONLL, get_encoding
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IGNORE, LABELS
+from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.tags import align_tags
-from batchloom.cli.columns import TAGS, TEXTS, WORDS, as_list, choose_texts, holds_words, refuse_word_rows, text_problem
+from batchloom.cli.columns import (
+    TEXTS,
+    as_list,
+    choose_texts,
+    holds_words,
+    refuse_word_rows,
+    text_problem,
+    usual_tags,
+    usual_words,
+)
 from batchloom.cli.data.names import how_to_fix
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError, RowError
+from batchloom.cli.models import token_limit
 from batchloom.cli.report import tables
 from batchloom.cli.tasks.base import SKIPPED, Notice, Row, Setup, Task, Verdict, reading_step
 from batchloom.cli.tasks.labels import Renamings, are_unnamed, class_names, listed, spelled, whole_number
 from batchloom.cli.terminal import note, warning
 from batchloom.core.errors import BatchError, count
+from batchloom.core.model import context_length
 
 OUTSIDE = "O"
 _TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE | re.DOTALL)
@@ -141,6 +152,7 @@ class Tag(Task):
         ("prediction", "loss", "loss_weight"),
         "The rows with the most wrong tags.",
     )
+    slides = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -150,10 +162,10 @@ class Tag(Task):
             self.tokenizer = self.checkpoint.load_tokenizer(add_prefix_space=True)
         table = self.table
         refuse_word_rows(table, self.options.text, self.options.label, for_tagger=True)
-        self.label = self.choose_label(TAGS)
-        usual = WORDS if any(map(table.has, WORDS)) else TEXTS
+        self.label = self.choose_label(usual_tags(table))
+        usual = usual_words(table) or TEXTS
         self.texts = choose_texts(table, self.options.text or [], self.label, usual, pairs=False)
-        self._is_split = holds_words(self.texts[0])
+        self._is_split = holds_words(table, self.texts[0])
         self._is_prose = not self.scores and not self._is_split
         self._field = self.texts[0] if self._is_split else "words"
         data_names = table.class_names(self.label) if self.label else None
@@ -162,6 +174,13 @@ class Tag(Task):
         self.metrics = (*(["f1", "precision", "recall"] if self._tags.marks_entities else []), "accuracy")
         self.stored = (self._field, "tags") if self.scores else (self._field,)
         self.notes = (*self.stored, _STARTS, _PROSE)
+
+    def load(self) -> Any:
+        model = super().load()
+        most, self._longest = context_length(model), 0
+        self._window = self.check_window(most, token_limit(most, self.tokenizer.model_max_length))
+        self.limit = self.options.max_length
+        return model
 
     def quoted_columns(self) -> list[str]:
         return [] if self._is_split else self.texts
@@ -219,6 +238,7 @@ class Tag(Task):
                 self.notices.add(Notice(SKIPPED, "skipped", "without words"), block, place)
                 rows[place] = None
                 continue
+            self._longest = max(self._longest, len(row[IDS]))
             if None in row[_STARTS]:
                 notice = Notice("untagged", f"words that were cut off or give no tokens are tagged {OUTSIDE}, in")
                 self.notices.add(notice, block, place)
@@ -234,7 +254,13 @@ class Tag(Task):
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         axes = dict.fromkeys(self.outputs, ("row",))
         words = self._field if self._tags.marks_entities else None
-        return reading_step(model, keep, self.scores, _read, axes, names=self._tags.names, words=words)
+        options = reading_step(model, keep, self.scores, _read, axes, names=self._tags.names, words=words)
+        # Where no row needs a window, its size is no reason to refuse a folder.
+        is_long = self._window is not None and self._longest > self._window
+        return options | ({"context": self._window, "stride": self.options.stride} if is_long else {})
+
+    def figures(self, stats: Row) -> Row:
+        return {"windowed_rows": stats["windowed_rows"]}
 
     def settings(self) -> Row:
         return {"classes": self._tags.names}

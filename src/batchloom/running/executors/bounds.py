@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, option
 from batchloom.core.model import ModelInfo, config_value, parameters_of
 from batchloom.core.precision import uncompiled
 from batchloom.running.executors.model_call import ModelCall, refuse_unknown_ids
@@ -53,7 +53,8 @@ def without_labels(batch: Batch) -> Batch:
 def too_long(length: int, model: ModelInfo) -> str:
     return (
         f"{length} tokens, but the model takes at most {model.context}. "
-        f"Shorten it, or use Collator(max_length={model.context}, overflow='truncate')."
+        f"Shorten it, or use Collator(max_length={model.context}, overflow='truncate'). "
+        f"With an output for each token, {option('context', model.context)} runs it in windows."
     )
 
 
@@ -74,7 +75,7 @@ def _positions(batch: Batch, window: tuple[int, int] | None) -> int:
     else:
         sequences = (batch.get(name) for name in (IDS, LABELS, "decoder_input_ids"))
         most = max((ids.shape[-1] for ids in sequences if torch.is_tensor(ids) and ids.ndim > 1), default=0)
-    return min(most, window[0]) if window is not None and LABELS in batch else most
+    return min(most, window[0]) if window is not None else most
 
 
 def _has_other_doubts(model: ModelInfo, batch: Batch) -> bool:

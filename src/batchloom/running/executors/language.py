@@ -50,7 +50,7 @@ class LanguageExecutor(ForwardExecutor):
     ) -> None:
         super().__init__(model, collator, options, step, transfer)
         self.objective: Objective = collator.objective
-        self.window = _window_size(model, self.objective, options.context, options.stride)
+        self.window = None if self.objective.has_decoder else window_size(model, options)
         needs_all = options.wants_scores or options.keep is None
         self._kept = None if needs_all else {name.partition(".")[0] for name in options.keep or ()}
         # Hooks would make a compiled model compile again for every batch.
@@ -215,13 +215,11 @@ class LanguageExecutor(ForwardExecutor):
         return self.terms(TargetScores(losses[scored], misses), scored)
 
 
-def _window_size(
-    model: ModelInfo, objective: Objective, context: int | None, stride: int | None
-) -> tuple[int, int] | None:
-    """The context and the stride for long rows, or `None` if rows cannot be or need not be cut into windows."""
-    require_positive(context=context, stride=stride)
-    context = context or model.context
-    if context is None or objective.has_decoder:
+def window_size(model: ModelInfo, options: Options) -> tuple[int, int] | None:
+    """The context and the stride for long rows, or `None` if no row is too long."""
+    require_positive(context=options.context, stride=options.stride)
+    context, stride = options.context or model.context, options.stride
+    if context is None:
         return None
     if context < 3 or (stride is not None and stride >= context):
         problem = f"windows must overlap, but the stride is {stride} and the context {context}."
@@ -261,8 +259,9 @@ def masked_windows(ids: list[int], context: int, stride: int, special_ids: Colle
 def crop(row: Batch, places: list[int], decoder_only: bool = False) -> Batch:
     """A batch of one row, with its sequences (or just its decoder's) reduced to these places. Positions start anew."""
     placed = row.placements()
-    length = placed[LABELS,][1].widths[0]
+    length = placed[LABELS if decoder_only else IDS,][1].widths[0]
     cropped = Batch({name: value for name, value in row.items() if name not in PACK_ITEMS})
+    cropped.meta = row.meta
     for (name, *inside), (tensor, placement) in placed.items():
         follows = name in (LABELS, *DECODER) if decoder_only else placement.widths[:1] == (length,)
         if follows and not inside and name in cropped and placement.sequence_axis == 0:
