@@ -95,7 +95,7 @@ MUTATIONS = {
         "distributed/test_evaluate.py::test_a_part_of_which_nothing_is_stored_cannot_change_and_renumber_the_others",
     ),
     "ranks: a rank's own counts are added twice": (
-        "running/scoring/metrics.py",
+        "results/scoring/metrics.py",
         "everyones[:rank] + everyones[rank + 1 :]",
         "everyones",
         "distributed/test_evaluate.py::test_every_row_counts_once_and_comes_in_order",

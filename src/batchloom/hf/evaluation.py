@@ -26,6 +26,7 @@ from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, SmoothedLoss, TrainerS
 from batchloom.hf.subclasses import has_own_loss, has_own_step
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.api import predict
 from batchloom.running.executors.base import CoupledLossError
 from batchloom.running.inputs.collators import for_validation
@@ -34,7 +35,6 @@ from batchloom.running.options import Options, kept_names
 from batchloom.running.output.sinks import InMemory
 from batchloom.running.run import Run
 from batchloom.running.scoring.loss import LOSS_NAMES, LossFunction
-from batchloom.running.scoring.metrics import Metrics
 from batchloom.running.unbatch.outputs import is_empty
 
 # With `batch_eval_metrics`, this many of the trainer's batches are sorted together, and so held at once.

@@ -25,6 +25,7 @@ from batchloom.loading.fetching import Fetched
 from batchloom.results.chunk import Contents
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.executors.device import Transfer
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.ladder import ALONE
@@ -35,7 +36,6 @@ from batchloom.running.loop import Loop
 from batchloom.running.options import Options
 from batchloom.running.output.fingerprint import Fingerprint
 from batchloom.running.output.sinks import InMemory, OnDisk, Sink
-from batchloom.running.scoring.metrics import Metrics
 
 # Ranks take equal numbers of steps, so they can meet after this many to hand their rows round.
 _BATCHES_A_WINDOW = 64

@@ -15,9 +15,9 @@ from batchloom.core.errors import BatchError
 from batchloom.core.model import parameters_of
 from batchloom.lightning.collector import Collector
 from batchloom.results.results import Results
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.options import Choice, Options, keeps_loss, kept_names
 from batchloom.running.scoring.loss import LossFunction
-from batchloom.running.scoring.metrics import Metrics
 from batchloom.running.unbatch.axes import Declared
 
 _PREFIXES = {"validation": "val", "test": "test"}

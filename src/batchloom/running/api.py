@@ -15,12 +15,12 @@ from batchloom.distributed.ranks import Ranks
 from batchloom.loading.sizes import Lengths
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.options import Choice, Options, Step, keeps_loss, kept_names
 from batchloom.running.output.fingerprint import stores_predictions
 from batchloom.running.output.sinks import InMemory, InOrder
 from batchloom.running.run import Run
 from batchloom.running.scoring.loss import LossFunction
-from batchloom.running.scoring.metrics import Metrics
 from batchloom.running.unbatch.axes import Declared
 
 

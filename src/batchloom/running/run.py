@@ -23,6 +23,7 @@ from batchloom.loading.fetching import informed
 from batchloom.loading.sizes import check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.results.results import Results
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.executors.choices import ChoicesExecutor
 from batchloom.running.executors.decode import DecodeExecutor, why_not_decoded
 from batchloom.running.executors.device import Transfer, transfer_for
@@ -41,7 +42,6 @@ from batchloom.running.options import Options
 from batchloom.running.output.fingerprint import RunFingerprint, settings_of
 from batchloom.running.output.resume import resume
 from batchloom.running.output.sinks import OnDisk, Sink
-from batchloom.running.scoring.metrics import Metrics
 
 
 def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, transfer: Transfer) -> ForwardExecutor:

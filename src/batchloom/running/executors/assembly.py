@@ -19,12 +19,12 @@ from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of
 from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk, as_cells
+from batchloom.results.scoring.metric_inputs import Scores
+from batchloom.results.scoring.metrics import LOG_PROBS
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options
 from batchloom.running.scoring.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, Terms, loss_column, marks_ignored
-from batchloom.running.scoring.metric_inputs import Scores
-from batchloom.running.scoring.metrics import LOG_PROBS
 from batchloom.running.scoring.totals import TOTALS, Totals
 from batchloom.running.unbatch.outputs import BARE, find, is_cache, is_empty, not_found, plain
 

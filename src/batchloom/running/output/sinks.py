@@ -20,13 +20,13 @@ from batchloom.results.chunk import PREDICTIONS, Chunk, Contents, cell_bytes, is
 from batchloom.results.keeper import Keeper
 from batchloom.results.manifest import Manifest
 from batchloom.results.results import Results
+from batchloom.results.scoring.metric_inputs import Scores
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.results.shard import Shard, batches_in, temporary_file
 from batchloom.results.store import Store, is_taken_over, take_over
 from batchloom.results.writer import ShardWriter, cannot_write
 from batchloom.running.output.fingerprint import Fingerprint
 from batchloom.running.output.stream_check import StreamCheck
-from batchloom.running.scoring.metric_inputs import Scores
-from batchloom.running.scoring.metrics import Metrics
 from batchloom.running.scoring.totals import TOTALS, Totals
 
 # Among a stored batch's notes: the rung that it ran on, and a digest of what decided its rounding.

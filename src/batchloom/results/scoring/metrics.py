@@ -15,8 +15,7 @@ from batchloom.core.layout import Layout
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import map_leaves
 from batchloom.results.chunk import take_cells
-from batchloom.results.results import Results
-from batchloom.running.scoring.metric_inputs import MetricInputs, Scores, pair_up, scores_sequences, vector_size_of
+from batchloom.results.scoring.metric_inputs import MetricInputs, Scores, pair_up, scores_sequences, vector_size_of
 
 # The name of scores whose predictions are the targets' log-probabilities, in place of logits.
 LOG_PROBS = "<log_probs>"
@@ -121,7 +120,7 @@ class Metrics:
                 field=scores.name,
             ) from error
 
-    def finish(self, results: Results) -> None:
+    def finish(self, results: Any) -> None:
         """Add each metric to `results.metrics`. One that saw no rows has no value, and is left out."""
         for name, metric in self._all.items():
             if name in self.objects and self._fed:
