@@ -99,11 +99,14 @@ def test_shared_batches_resume_and_come_through_workers():
         bl.loader(rows, SHARED, lengths="input_ids", **options)
 
 
-def test_truncated_rows_are_budgeted_as_they_are_cut():
-    collator = bl.Collator(pack=True, share=True, max_length=30, overflow="truncate")
+@pytest.mark.parametrize(("side", "widths"), [("right", [50]), ("left", [31] * 6)])
+def test_truncated_rows_are_budgeted_as_they_are_cut(side, widths):
+    rows = [{"input_ids": [*row["input_ids"][:30], *[7] * (n % 6), 8 + n]} for n, row in enumerate(groups(1, 12))]
+    rows = groups(2, 8) if side == "right" else rows
+    collator = bl.Collator(pack=True, share=True, max_length=30, truncation_side=side)
     with pytest.warns(bl.BatchWarning, match="truncated"):
-        (batch,) = bl.loader(groups(2, 8), collator, max_tokens=50)
-    assert batch["input_ids"].numel() == 50
+        found = [batch["input_ids"].numel() for batch in bl.loader(rows, collator, max_tokens=50)]
+    assert found == widths
 
 
 @pytest.mark.parametrize("collator", [bl.Collator(), SHARED], ids=["padded", "shared"])

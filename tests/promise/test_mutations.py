@@ -95,7 +95,7 @@ MUTATIONS = {
         "distributed/test_evaluate.py::test_a_part_of_which_nothing_is_stored_cannot_change_and_renumber_the_others",
     ),
     "ranks: a rank's own counts are added twice": (
-        "running/scoring/metrics.py",
+        "results/scoring/metrics.py",
         "everyones[:rank] + everyones[rank + 1 :]",
         "everyones",
         "distributed/test_evaluate.py::test_every_row_counts_once_and_comes_in_order",
@@ -162,7 +162,7 @@ MUTATIONS = {
     ),
     "packing: a row's first token is scored from the row before": (
         "batching/objectives/causal.py",
-        'scored &= batch["position_ids"].numpy() != 0',
+        "scored[:, offsets_of(tokens.layout.shapes[:, 0])[:-1][tokens.layout.shapes[:, 0] > 0]] = False",
         "pass",
         "running/test_language_models.py::test_scores_equal_the_one_row_reference",
     ),

@@ -256,6 +256,10 @@ def test_what_cannot_be_scored_is_refused():
     ]:
         with pytest.raises(bl.BatchError, match=message):
             bl.log_probs(given, batch)
+    with pytest.raises(bl.BatchError, match="positions on several axes"):
+        collator_for(ROWS, "shared", fields={"position_ids": bl.Field(token_axis=1)})(
+            [{"input_ids": [5], "position_ids": [[0]] * 3}]
+        )
     for options, message in [({}, "Add pack=True"), ({"pack": True, "seq_idx": True}, "cannot describe shared")]:
         with pytest.raises(bl.BatchError, match=message):
             bl.Collator(share=True, **options)

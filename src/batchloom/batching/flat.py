@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import IDS, MASK, PLACES
+from batchloom.batching.names import IDS, MASK, PLACES, POSITIONS
 from batchloom.batching.packing import PACK_ITEMS, Packing
 from batchloom.batching.placement import Placement, round_up
 from batchloom.core.errors import BatchError
@@ -52,10 +52,13 @@ class FlatBatch(Batch):
     @classmethod
     def of(cls, padded: Batch, packing: Packing, share: bool, multiple: int) -> FlatBatch:
         """From a batch that is padded on the right."""
+        if POSITIONS in padded:
+            problem = "positions on several axes cannot be shared, or packed by choice. Use pack=False."
+            raise BatchError(problem, field=POSITIONS)
         tokens, device = padded.known_placements[IDS,], padded[IDS].device
         real, lengths = tokens.mask(), tokens.layout.as_levels()[-1]
         ids, lengths = padded[IDS].numpy(force=True)[real], lengths[lengths > 0]
-        batch = cls({name: value for name, value in padded.items() if name not in (MASK, "position_ids")})
+        batch = cls({name: value for name, value in padded.items() if name != MASK})
         vars(batch).update(vars(padded.copy()), packing=packing, pad_id=tokens.pad, multiple=multiple)
         places = np.zeros(real.shape, np.int64)
         if share and len(ids):

@@ -37,7 +37,7 @@ class RowTree(NamedTuple):
             block = read_tokens(some, collator.fields, lambda _: True)
             if block is None or collator.overflow != "truncate" or not collator.max_length:
                 return block
-            return truncated(block, collator.max_length, getattr(collator, "truncation_side", None) == "left")
+            return truncated(block, collator.max_length, collator.truncation_side == "left")
 
         ids = np.arange(len(rows))
         spans = list(sorted_spans(rows, ids, ids, read))

@@ -326,7 +326,7 @@ class Plan:
         places = places[: len(places) - len(places) % self.budget.full_rows]
         if not len(places):
             return []
-        packs = self.sizer.packs and self.budget.max_tokens is not None
+        packs = (self.sizer.packs or self.sizer.joins) and self.budget.max_tokens is not None
         if self.sort or packs:
             # Stable, so rows of one length stay in their shuffled order and meet other rows each epoch.
             keys = sizes[places, 0] * (sizes[:, 1].max() + 1) + sizes[places, 1]

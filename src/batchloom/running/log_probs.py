@@ -11,7 +11,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.flat import Branches
 from batchloom.batching.isolation import require_isolation
-from batchloom.batching.names import COMPLETION, IDS, IGNORE, LABELS, MASK, PLACES
+from batchloom.batching.names import COMPLETION, IDS, IGNORE, LABELS, MASK, PLACES, POSITIONS
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.batching.placement import Placement, from_positions
 from batchloom.core.errors import BatchError
@@ -22,7 +22,6 @@ from batchloom.distributed.models import without_ddp
 from batchloom.running.executors.model_call import refuse_unknown_ids
 from batchloom.running.executors.training_head import target_log_probs
 
-_POSITIONS = "position_ids"
 Inputs = dict[str, Any]
 
 
@@ -71,14 +70,14 @@ def log_probs(model: Any, batch: Mapping[str, Any], *, per_token: bool = False) 
 
 def _pack_of(batch: Mapping[str, Any]) -> Placement | None:
     """Where the rows lie, if they and their labels are end to end."""
-    if PLACES in batch or batch.get(MASK) is not None or _POSITIONS not in batch:
+    if PLACES in batch or batch.get(MASK) is not None or POSITIONS not in batch:
         return None
     known = batch.known_placements.get((IDS,)) if isinstance(batch, Batch) else None
     if known is not None and known.packed:
         return known
-    if len(batch[IDS]) > 1 and (batch[_POSITIONS][..., 1:] == 0).any():
-        raise BatchError("a batch of several packs is not supported. Join them into one row.", field=_POSITIONS)
-    return from_positions(batch[_POSITIONS])
+    if len(batch[IDS]) > 1 and (batch[POSITIONS][..., 1:] == 0).any():
+        raise BatchError("a batch of several packs is not supported. Join them into one row.", field=POSITIONS)
+    return from_positions(batch[POSITIONS])
 
 
 def _by_row(batch: Mapping[str, Any]) -> torch.Tensor:
@@ -99,7 +98,7 @@ def _targets(batch: Mapping[str, Any], pack: Placement | None) -> torch.Tensor:
     scored = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
     scored[..., :1] = False
     if pack is not None:
-        scored &= batch[_POSITIONS] != 0
+        scored &= batch[POSITIONS] != 0
     elif PLACES not in batch and (real := batch.get(MASK)) is not None:
         if real.shape != ids.shape:
             raise BatchError(f"has the shape {tuple(real.shape)}, but needs one entry for each token.", field=MASK)
@@ -145,7 +144,7 @@ def _padded(model: ModelInfo, batch: Mapping[str, Any], inputs: Inputs) -> tuple
         order = (steps + starts[present]) % width
         rows = torch.arange(len(order), device=ids.device)[:, None]
         for name, value in inputs.items():
-            if name == _POSITIONS:
+            if name == POSITIONS:
                 inputs[name] = value.expand(*value.shape[:-2], *order.shape)[..., rows, order]
             elif torch.is_tensor(value) and value.shape[:2] == order.shape and not name.startswith(("pixel", "image")):
                 inputs[name] = value[rows, order]
@@ -160,7 +159,7 @@ def _refuse_rescaling(model: ModelInfo, batch: Mapping[str, Any], pack: Placemen
     if pack is not None:
         lengths = torch.from_numpy(pack.layout.shapes[:, 0])
     elif PLACES in batch:
-        lengths = batch[_POSITIONS][0, batch[PLACES]].amax(-1) + 1
+        lengths = batch[POSITIONS][0, batch[PLACES]].amax(-1) + 1
     else:
         lengths = batch.get(MASK, torch.ones_like(batch[IDS])).sum(-1)
     width = int(lengths.max()) if pack is not None or PLACES in batch else batch[IDS].shape[-1]

@@ -63,7 +63,7 @@ def _with_types_of(old: Any, new: Any) -> Any:
 
 def is_fully_placed(batch: Batch) -> bool:
     """Whether every tensor is known to hold the rows in a certain place, so that the batch may be cut."""
-    for path, leaf in walk(batch):
+    for path, leaf in batch.leaves():
         known = batch.known_placements.get(path)
         if not torch.is_tensor(leaf) or (known is not None and known.fits(leaf)):
             continue
@@ -86,9 +86,9 @@ def may_lose_padding(batch: Batch) -> bool:
     return is_fully_placed(batch) or all(is_dense(leaf) and widths.isdisjoint(leaf.shape) for leaf in others)
 
 
-def columns_of(rows: Any, fields: Any) -> dict[Path, Any]:
+def columns_of(rows: Any, fields: Any, tuples: bool = False) -> dict[Path, Any]:
     try:
-        return dict(raw_columns(check_rows(rows), fields))
+        return dict(raw_columns(check_rows(rows, tuples=tuples), fields))
     except BatchError:  # The collator refuses such rows itself, or else it takes rows that are no mappings.
         return {}
 
