@@ -183,6 +183,18 @@ def test_other_collators_batches_with_padding_on_both_sides_or_packed():
     assert_close(bl.log_probs(model, tf.DataCollatorWithFlattening()(whole)), scores_alone(model, whole), 1e-4)
 
 
+@pytest.mark.parametrize("form", ["left", "packed"])
+def test_rows_that_bring_positions_on_several_axes(form):
+    class TakesAxes(tf.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, position_ids=None, use_cache=None):
+            first = position_ids if position_ids is None or position_ids.ndim == 2 else position_ids[0]
+            return super().forward(input_ids, attention_mask, first, use_cache=use_cache)
+
+    model, fields = TakesAxes(tiny("llama", "ForCausalLM").config), {"position_ids": bl.Field(token_axis=1)}
+    rows = [{**row, "position_ids": [list(range(len(row["input_ids"])))] * 3} for row in ROWS]
+    assert_close(bl.log_probs(model, collator_for(rows, form, fields=fields)(rows)), scores_alone(model, ROWS), 1e-4)
+
+
 def test_a_model_that_changes_its_logits_is_right_and_says_what_it_costs():
     class Odd(tf.LlamaForCausalLM):
         def forward(self, input_ids, attention_mask=None, **options):

@@ -46,10 +46,11 @@ def log_probs(model: Any, batch: Mapping[str, Any], *, per_token: bool = False) 
     inputs, is_packed = _taken(info, batch), pack is not None or PLACES in batch
     targets = _targets(batch, pack)
     refuse_unknown_ids(info, Batch({IDS: _by_row(batch), LABELS: targets}))
-    if is_packed:
-        inputs, places = _packed(info, batch, inputs)
-    else:
-        inputs, places = _padded(info, batch, inputs)
+    own = batch.known_placements.get((POSITIONS,)) if isinstance(batch, Batch) and targets.ndim == 2 else None
+    has_axes = own is not None and bool(own.sequence_axis) and inputs.pop(POSITIONS, None) is not None
+    inputs, places = (_packed if is_packed else _padded)(info, batch, inputs)
+    if has_axes and isinstance(batch, Batch):  # transformers has these as (3, rows, tokens).
+        inputs[POSITIONS] = batch.padded_on("right")[POSITIONS].transpose(0, int(info.is_transformers))
     _refuse_rescaling(info, batch, pack)
     scored = targets[..., 1:] != IGNORE
     # Rows that share a prefix also share its targets.
@@ -98,7 +99,8 @@ def _targets(batch: Mapping[str, Any], pack: Placement | None) -> torch.Tensor:
     scored = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
     scored[..., :1] = False
     if pack is not None:
-        scored &= batch[POSITIONS] != 0
+        starts = pack.layout.offsets()
+        scored[0, starts[starts < ids.shape[1]].tolist()] = False
     elif PLACES not in batch and (real := batch.get(MASK)) is not None:
         if real.shape != ids.shape:
             raise BatchError(f"has the shape {tuple(real.shape)}, but needs one entry for each token.", field=MASK)
