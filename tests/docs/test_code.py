@@ -25,7 +25,7 @@ LAUNCHED = "## Accelerate\n"
 def given(page):
     tokenizer, is_language = (
         word_tokenizer(),
-        page.stem in ("language-models", "choices", "distributed", "CONTRIBUTING"),
+        page.stem in ("language-models", "choices", "training", "distributed", "CONTRIBUTING"),
     )
     model = tiny("llama", "ForCausalLM") if is_language else tiny("bert", "ForSequenceClassification")
     model.config.max_position_embeddings = 128 if is_language else model.config.max_position_embeddings
