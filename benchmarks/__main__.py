@@ -1,4 +1,7 @@
-"""`python -m benchmarks [NAME ...]`. Exits with 1 if a target is missed."""
+"""`python -m benchmarks [NAME ...]`. Exits with 1 if a figure is past its bound.
+
+A bound on a gain lies a fifth or more below the documented figure, so that noise passes and a regression does not.
+"""
 
 import importlib
 import sys

@@ -30,6 +30,7 @@ from batchloom.running.options import Options
 from batchloom.running.run import Run
 from benchmarks import harness
 from benchmarks.harness import distinct_prefixes, public_data, race, report
+from benchmarks.peers import own_share
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 # For each case: its title, how many questions are timed, and the target.
@@ -118,13 +119,14 @@ def tokens(name, scale):
         asked, counts = requests(case, number), []
         embeddings = model.get_input_embeddings()
         with embeddings.register_forward_hook(lambda _, ids, __, counts=counts: counts.append(ids[0].numel())):
-            HarnessModel(model, tokenizer, progress=False).loglikelihood(asked)
+            share = own_share(model, partial(HarnessModel(model, tokenizer, progress=False).loglikelihood, asked))
         ids = tokenizer(["".join(request.args) for request in asked])["input_ids"]
         distinct, needed = distinct_prefixes(ids), distinct_prefixes(own[:-1] for own in ids)
         print(f"\n{name} on {number} questions, {RACES[case][0]}: {sum(map(len, ids)):,} tokens, {distinct:,} distinct")
         what = f"{name}, {RACES[case][0]}: {sum(counts):,} computed"
         report(f"{what}, over the distinct ones", sum(counts) / distinct, at_most=1.05)
         report(f"over the {needed:,} that another follows, which alone must be computed", sum(counts) / needed)
+        report(f"{name}, {RACES[case][0]}: batchloom's own share, tokenising included", 100 * share, "%")
 
 
 def nothing_to_share(name, scale):

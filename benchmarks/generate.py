@@ -17,6 +17,7 @@ import batchloom as bl
 from batchloom.running.executors.cpu_kernels import linear
 from benchmarks import harness
 from benchmarks.harness import distinct_prefixes, public_data, race, report
+from benchmarks.peers import own_share
 
 MODEL, NEW_TOKENS, STOP = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, "Question:"
 SAMPLING = {"do_sample": True, "temperature": 0.7}
@@ -26,12 +27,14 @@ CASES = {
     "chats": ("chats with no examples", 48, 1, 1.5),
     "samples": ("eight samples a prompt", 8, 8, 2),
 }
+# A check costs a whole prompt, so its share is counted on a run of a more usual size than the peers have time for.
+COUNTED_QUESTIONS = 400
 OURS, PLAIN = "batchloom", "batchloom, with torch's own kernels"
 
 
-def prompts_of(case, tokenizer):
+def prompts_of(case, tokenizer, number=None):
     rows = list(map(json.loads, public_data("gsm8k/test.jsonl").read_text("utf-8").splitlines()))
-    questions = [row["question"] for row in rows[: CASES[case][1]]]
+    questions = [row["question"] for row in rows[: number or CASES[case][1]]]
     if case == "examples":
         examples = "".join(f"{STOP} {row['question']}\nAnswer: {row['answer']}\n\n" for row in rows[-3:])
         return tokenizer([f"{examples}{STOP} {question}\nAnswer:" for question in questions])["input_ids"]
@@ -39,7 +42,7 @@ def prompts_of(case, tokenizer):
     return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
 
 
-def stock(model, tokenizer, prompts, size, **options):
+def stock(model, tokenizer, prompts, size, /, **options):
     """The new tokens, with the padding that follows them. Rows are sorted by length."""
     order, made = sorted(range(len(prompts)), key=lambda row: -len(prompts[row])), {}
     for start in range(0, len(order), size):
@@ -54,7 +57,7 @@ def stock_continuous(model, prompts, ends, **options):
     config = transformers.GenerationConfig(
         max_new_tokens=NEW_TOKENS, eos_token_id=ends, pad_token_id=ends[0], **options
     )
-    # Of 256, 1,024 and the default of 8,192 tokens a pass, the first is the quickest on a CPU.
+    # The default of 8,192 tokens a pass is meant for a GPU: without flash attention, a pass costs their square.
     limits = transformers.ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=256)
     made = model.generate_batch(prompts, config, limits)
     assert len(made) == len(prompts) * options.get("num_return_sequences", 1)
@@ -118,22 +121,44 @@ def beside_transformers(case, model, tokenizer):
     report("of that, from batching", best / seconds[PLAIN])
     report("and from kernels", seconds[PLAIN] / seconds[OURS])
     report("our time over the limit's", seconds[OURS] / seconds["limit: the products"])
-    needed = distinct_prefixes(prompts) + sum(len(own) - 1 for row in found[PLAIN] for own in row)
-    report(f"{title}, {sum(positions):,} positions over those needed", sum(positions) / needed, at_most=1.05)
+    report_positions(title, sum(positions), prompts, [own for row in found[PLAIN] for own in row])
 
 
-def main(cases=CASES):
+def report_positions(title, positions, prompts, answers, at_most=None):
+    needed = distinct_prefixes(prompts) + sum(len(own) - 1 for own in answers)
+    report("new tokens an answer", sum(map(len, answers)) / len(answers), "")
+    report(f"{title}, {positions:,} positions over those needed", positions / needed, at_most=at_most)
+
+
+def overheads(model, tokenizer):
+    prompts, positions, answers = prompts_of("examples", tokenizer, COUNTED_QUESTIONS), [], []
+    rows, step = [{"input_ids": ids} for ids in prompts], bl.Generate(NEW_TOKENS, stop=STOP)
+
+    def run():
+        results = bl.evaluate(model, rows, bl.Collator(tokenizer), step=step, keep="sequences", progress=False)
+        answers.extend(results.column("sequences"))
+
+    print(f"\n{len(rows)} questions, {CASES['examples'][0]}")
+    with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel())):
+        report("batchloom's own share of generating", 100 * own_share(model, run), "%", at_most=3)
+    report_positions("generating", sum(positions), prompts, answers, at_most=1.05)
+
+
+NAMES = [*CASES, "overheads"]
+
+
+def main(cases=NAMES):
     logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     stock(model, tokenizer, prompts_of("chats", tokenizer)[:1], 1)  # Weights are mapped lazily.
     for case in cases:
-        beside_transformers(case, model, tokenizer)
+        overheads(model, tokenizer) if case == "overheads" else beside_transformers(case, model, tokenizer)
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(CASES):
-        sys.exit(f"there is no case {sorted(unknown)}; choose from {list(CASES)}")
+    if unknown := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"there is no case {sorted(unknown)}; choose from {NAMES}")
     harness.start()
-    main(sys.argv[1:] or CASES)
+    main(sys.argv[1:] or NAMES)
     sys.exit(f"missed: {'; '.join(harness.missed)}" if harness.missed else 0)

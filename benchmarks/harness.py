@@ -1,4 +1,4 @@
-"""Timing side by side, and targets."""
+"""Timing side by side, and the bounds that figures must keep."""
 
 import ctypes
 import gc
@@ -81,9 +81,7 @@ def forget_peak():
 def report(what, value, unit="x", at_least=None, at_most=None):
     met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
     bound = f"at least {at_least}" if at_least is not None else f"at most {at_most}" if at_most is not None else None
-    print(
-        f"  {what}: {value:.2f}{unit}" + (f" (target {bound}{'' if met else ', MISSED'})" if bound else ""), flush=True
-    )
+    print(f"  {what}: {value:.2f}{unit}" + (f" ({bound}{'' if met else ', MISSED'})" if bound else ""), flush=True)
     if not met:
         missed.append(what)
 

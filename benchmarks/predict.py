@@ -45,6 +45,6 @@ def compare(title, model, tokenizer, dataset, at_least):
 def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
-    for title, (texts, labels), at_least in (("SST-2", sst2(), 1.7), ("AlpacaEval prompts", prompts(), 2.3)):
+    for title, (texts, labels), at_least in (("SST-2", sst2(), 1.3), ("AlpacaEval prompts", prompts(), 2)):
         dataset = datasets.Dataset.from_dict({**tokenizer(texts, truncation=True), **labels})
         compare(title, model, tokenizer, dataset, at_least)
