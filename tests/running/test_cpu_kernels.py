@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("positions", [1, 2, 31, 32, 256, 257])
+@pytest.mark.parametrize("positions", [1, 4, 5, 31, 32, 256, 257])
 @pytest.mark.parametrize("layout", ["plain", "transposed", "some rows", "some rows of a transposed one"])
 def test_the_product_is_that_of_linear_for_any_number_of_positions_and_any_layout(positions, layout, monkeypatch):
     monkeypatch.setattr(cpu_kernels, "_is_amd", lambda: True)

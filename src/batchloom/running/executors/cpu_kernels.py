@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +23,9 @@ from torch.overrides import TorchFunctionMode
 from batchloom.core.model import is_transformers_model
 
 # Below these nothing is gained. Weights that are stored transposed, as GPT-2's are, need more positions.
-_FEWEST_FEATURES, _FEWEST_WEIGHTS, _FEWEST_POSITIONS, _FEWEST_IF_TRANSPOSED = 128, 2**16, 2, 32
+_FEWEST_FEATURES, _FEWEST_WEIGHTS, _FEWEST_IF_TRANSPOSED = 128, 2**16, 32
+# Up to so many positions, the time is that of reading the weights, which MKL leaves to one thread unless they are cut.
+_VERY_FEW_POSITIONS = 4
 # oneDNN rearranges the filter on every call. Up to so many positions, it is quicker for them to be the filter.
 _FEW_POSITIONS = 256
 # It changes nothing for a 1x1 filter, but without it torch uses oneDNN only where it has several threads.
@@ -50,7 +53,7 @@ def _pays(inputs: Any, weight: Any) -> bool:
         and not inputs.is_nested
         and _is_large(weight)
         and inputs.shape[-1:] == weight.shape[1:]
-        and inputs.numel() >= weight.shape[1] * (_FEWEST_IF_TRANSPOSED if weight.stride(0) == 1 else _FEWEST_POSITIONS)
+        and inputs.numel() >= weight.shape[1] * (_FEWEST_IF_TRANSPOSED if weight.stride(0) == 1 else 1)
     )
 
 
@@ -64,10 +67,16 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     if not (_pays(inputs, weight) and _applies()):
         return functional.linear(inputs, weight, bias)
     rows, shape = inputs.contiguous().view(-1, weight.shape[1]), (*inputs.shape[:-1], len(weight))
-    if len(rows) <= _FEW_POSITIONS:
-        product = _convolved(weight, rows).T.contiguous().view(shape)
-        return product if bias is None else product.add_(bias)
-    return _convolved(rows, weight, bias).contiguous().view(shape)
+    if len(rows) > _FEW_POSITIONS:
+        return _convolved(rows, weight, bias).contiguous().view(shape)
+    turned = _convolved(weight, rows) if len(rows) > _VERY_FEW_POSITIONS else _by_threads(weight, rows)
+    product = turned.T.contiguous().view(shape)
+    return product if bias is None else product.add_(bias)
+
+
+def _by_threads(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    parts = math.gcd(len(weight), torch.get_num_threads())
+    return torch.bmm(weight.unflatten(0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1)
 
 
 def _convolved(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
