@@ -74,7 +74,9 @@ def test_a_decoder_gives_its_prompt_and_the_new_tokens(options):
     output = Seq2SeqTrainer(model, generating(), tf.DataCollatorWithPadding(TOKENIZER)).predict(rows, **options)
     assert_rows(output.predictions, model, rows, **options)
     assert output.label_ids is None
-    assert output.results.stats["batching"] == ("continuous" if Version(tf.__version__) >= Version("4.55") else "padded")
+    assert output.results.stats["batching"] == (
+        "continuous" if Version(tf.__version__) >= Version("4.55") else "padded"
+    )
 
 
 def test_options_reach_each_set_of_a_dict():

@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 import torch
@@ -125,28 +126,34 @@ def test_resuming_in_the_second_epoch(tmp_path):
         assert torch.equal(unbroken, resumed)
 
 
-def _stop_early(folder):
-    # The best step is not the last, whose folder a rank may look for before the first rank has made it.
-    scores, snapshots, model = iter([0.1, 0.9, 0.2, 0.3]), [], classifier()
-    options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 9}
-    found = trained(
-        Trainer,
+class SlowToSave(tf.Trainer):
+    def _save(self, *args, **kwargs):
+        time.sleep(0.1)  # Only the first rank saves, so the other is ahead.
+        super()._save(*args, **kwargs)
+
+
+def _stop_early(folder, scores):
+    scores, snapshots, model = iter(scores), [], classifier()
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 5}
+    trainer = type("Ours", (TrainerMixin, SlowToSave), {})(
         model,
         arguments(folder, load_best_model_at_end=True, metric_for_best_model="score", **options),
         bl.Collator(),
-        ROWS,
+        train_dataset=ROWS,
         eval_dataset=ROWS,
         compute_metrics=lambda _: snapshots.append(weights(model)) or {"score": next(scores)},
         callbacks=[tf.EarlyStoppingCallback(2)],
         max_tokens=40,
     )
-    return found, snapshots
+    trainer.train()
+    return weights(model), snapshots
 
 
-def test_early_stopping_and_the_best_model(tmp_path):
-    for found, snapshots in on_two(_stop_early, tmp_path):
-        assert len(snapshots) == 4
-        assert torch.equal(found, snapshots[1])
+@pytest.mark.parametrize("scores", [[0.1, 0.9, 0.2, 0.3], [0.1, 0.2, 0.3, 0.2, 0.9]], ids=["early", "last"])
+def test_early_stopping_and_the_best_model(tmp_path, scores):
+    for found, snapshots in on_two(_stop_early, tmp_path, scores):
+        assert len(snapshots) == len(scores)
+        assert torch.equal(found, snapshots[scores.index(0.9)])
 
 
 def _gathering_subclass():

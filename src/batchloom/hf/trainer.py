@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -161,6 +162,13 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         if (share := self._shares.pop(id(inputs), None)) is None:
             return step(model, inputs, num_items_in_batch)
         return weighted_step(self, lambda: step(model, inputs, share[0]), share[1])
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if output_dir and self.is_in_train and self.args.load_best_model_at_end:
+            # Each rank looks for the best checkpoint's folder next. In older transformers, one that looked before the
+            # first rank had made it would end with other weights.
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+        super().save_model(output_dir, *args, **kwargs)
 
     # Evaluation.
 
