@@ -38,9 +38,8 @@ class Evaluation:
         self.extras = rng.sample(list(draws.EXTRAS), rng.choice([0, 0, 1, 2, 3]))
         number = draws.draw_row_count(rng, task.most_rows)
         self.rows = draws.draw_rows(rng, number, task.lengths, task.fields, self.extras)
-        self.max_length = rng.choice([None] * 5 + [rng.randint(2, 9)])
-        self.has_loss = kind.__name__ not in ("embed", "generate")
-        offered = [*task.outputs, *["loss", "loss_weight"] * self.has_loss, "input_ids", *self.extras]
+        self.max_length = rng.choice([None] * 5 + [rng.randint(2, 9)] * task.truncates)
+        offered = [*task.outputs, *["loss", "loss_weight"] * task.has_loss, "input_ids", *self.extras]
         self.keep = ["n", *(name for name in offered if rng.random() < (0.6 if number < 500 else 0.2))]
         scores = task.classes and self.call != "predict"
         self.metrics = rng.sample(["accuracy", "hits"], rng.randint(0, 2)) if scores else []
@@ -113,7 +112,7 @@ class Evaluation:
                 inputs = {name: row[name] for name in row if name not in ("n", *self.extras)}
                 inputs |= {name: _cut(inputs[name], self.max_length) for name in self.task.per_token if name in inputs}
                 found = known[key] = _arrays(self.task.reference(model, inputs, row["n"]))
-                if self.has_loss:
+                if self.task.has_loss:
                     total, weight = found["sum and weight"] = found["loss"]
                     found.update(loss=total / weight if weight else math.nan, loss_weight=weight)
                     # An empty sum would be the best score there is, so a row that has lost its targets has none.
@@ -133,6 +132,8 @@ class Evaluation:
             metrics["loss"] = total / weight
             if "token_log_probs" in self.task.outputs:
                 metrics["perplexity"] = math.exp(total / weight)
+        if "is_right" in expected[0]:
+            metrics["accuracy"] = np.mean([row["is_right"] for row in expected])
         right = np.concatenate([row["guesses"] == row["wanted"] for row in expected]) if self.metrics else []
         if len(right):
             metrics |= {

@@ -53,6 +53,40 @@ def share(rng):
     return Task(model, fields, reference, outputs, collator, most_rows=30, packs=True)
 
 
+def score_choices(rng):
+    """Prompts with prefixes in common, and choices that start alike. No two are the same, which would be a tie."""
+    family = rng.choice(["gpt2", "llama", "mixtral", "t5", "bart"])
+    is_seq2seq = family in ("t5", "bart")
+
+    def fields(rng, length):
+        prompt, ends = rng.choices([5, 6], [6, 1], k=length), rng.sample(range(7, VOCAB), rng.randint(1, 4))
+        choices = [[*rng.choices([5, 6], k=rng.randrange(3)), end] for end in ends]
+        masks = [[0] * length + [1] * len(own) for own in choices]
+        label = rng.randrange(len(choices))
+        return {"input_ids": [prompt + own for own in choices], "completion_mask": masks, "label": label}
+
+    def reference(model, row, _):
+        start, found = row["completion_mask"][0].index(1), []
+        for ids in row["input_ids"]:
+            if is_seq2seq:
+                logits = alone(model, {"input_ids": ids[:start], "labels": ids[start:]}).logits[0]
+            else:
+                logits = alone(model, {"input_ids": ids}).logits[0, start - 1 : -1]
+            found.append(by_class(logits, ids[start:]))
+        totals = torch.stack([own["log_prob"] for own in found])
+        return {
+            "log_prob": totals,
+            "token_log_probs": [own["token_log_probs"] for own in found],
+            "is_greedy": [torch.equal(own["guesses"], own["wanted"]) for own in found],
+            "prediction": totals.argmax(),
+            "is_right": totals.argmax() == row["label"],
+        }
+
+    model, collator = (family, "ForSeq2SeqLM" if is_seq2seq else "ForCausalLM"), {"objective": bl.Choices()}
+    outputs, options = ["log_prob", "token_log_probs", "is_greedy", "prediction"], {"share": rng.choice([None, False])}
+    return Task(model, fields, reference, outputs, collator, options, lengths=(1, 16), has_loss=False, truncates=False)
+
+
 def slide(rng):
     context = rng.randint(4, 12)
     stride = rng.randint(max(context // 3, 1), context - 1)
@@ -119,7 +153,27 @@ def generate(rng):
     model, step = (family, "ForSeq2SeqLM" if is_seq2seq else "ForCausalLM"), {"step": bl.Generate(**options)}
     fields = (lambda rng, length: {"labels": a_target(rng, length)}) if is_seq2seq else (lambda rng, _: {})
     collator = {"objective": bl.Seq2Seq()} if is_seq2seq else {}
-    return Task(model, fields, reference, ["sequences"], collator, step, most_rows=5)
+    return Task(model, fields, reference, ["sequences"], collator, step, most_rows=5, has_loss=False)
 
 
-LANGUAGE_TASKS = [causal, causal, share, slide, unmask, translate, generate]
+def decode(rng):
+    """Prompts with prefixes in common, and answers that end at different times, so that rows leave and join."""
+    rules = [{}, {"repetition_penalty": 2.0}, {"no_repeat_ngram_size": 2}, {"min_new_tokens": 3}, {"min_length": 9}]
+    options = {"max_new_tokens": rng.randint(2, 8), "eos_token_id": END_TOKENS, **rng.choice(rules)}
+
+    def fields(rng, length):
+        return {"input_ids": [*rng.choices([5, 6], [6, 1], k=length - 1), *random_ids(rng, 1)]}
+
+    def reference(model, row, _):
+        ids = torch.tensor([row["input_ids"]])
+        made = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0]
+        new, logits = made[ids.shape[1] :], alone(model, {"input_ids": made.tolist()}).logits[0, ids.shape[1] - 1 : -1]
+        scores = {name: by_class(logits, new)[name] for name in ("log_prob", "token_log_probs")}
+        return scores | {"sequences": new, "finished": int(new[-1]) in END_TOKENS}
+
+    model = a_model(rng, ["gpt2", "llama", "mixtral"], "ForCausalLM")[0]
+    outputs, step = ["sequences", "finished", "log_prob", "token_log_probs"], {"step": bl.Generate(**options)}
+    return Task(model, fields, reference, outputs, {}, step, most_rows=8, has_loss=False)
+
+
+LANGUAGE_TASKS = [causal, causal, share, score_choices, slide, unmask, translate, generate, decode]

@@ -30,6 +30,8 @@ class Task:
     lengths: tuple = (1, 24)
     most_rows: int = 14
     packs: bool = False
+    has_loss: bool = True
+    truncates: bool = True
 
 
 @functools.cache
@@ -120,9 +122,8 @@ def embed(rng):
         mask = [1, *(int(rng.random() < 0.8) for _ in range(length - 1))]
         return {"token_type_ids": [rng.randrange(2) for _ in range(length)], "attention_mask": mask}
 
-    return Task(
-        model, fields, lambda model, row, _: forward(model, row), ["last_hidden_state", "pooler_output", *inner]
-    )
+    outputs = ["last_hidden_state", "pooler_output", *inner]
+    return Task(model, fields, lambda model, row, _: forward(model, row), outputs, has_loss=False)
 
 
 def choose(rng):

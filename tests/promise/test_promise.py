@@ -1,6 +1,7 @@
 """Batching is invisible, whatever is drawn.
 
-BATCHLOOM_DRAWS=5000 runs the seeds 0 to 4,999. BATCHLOOM_SEEDS=17,4711 runs just those.
+BATCHLOOM_DRAWS=5000 runs the seeds 0 to 4,999, and BATCHLOOM_DRAWS=5000:6000 the next thousand.
+BATCHLOOM_SEEDS=17,4711 runs just those.
 """
 
 import os
@@ -15,7 +16,7 @@ from tests.promise.variations import Varied
 def seeds():
     if named := os.environ.get("BATCHLOOM_SEEDS"):
         return [int(seed) for seed in named.split(",")]
-    return range(int(os.environ.get("BATCHLOOM_DRAWS", 100)))
+    return range(*map(int, os.environ.get("BATCHLOOM_DRAWS", "100").split(":")))
 
 
 @pytest.mark.parametrize("seed", seeds())
