@@ -25,6 +25,7 @@ from batchloom.cli.tasks.selection import choose_task, make_task
 from batchloom.cli.terminal import is_first_rank, note, print_report
 from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import BatchError
+from batchloom.distributed.keepalive import noticing_lost_hosts
 from batchloom.results.results import Results
 from batchloom.running.api import evaluate
 from batchloom.running.output.fingerprint import command_settings
@@ -145,7 +146,8 @@ def process_group(device: torch.device) -> Iterator[None]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    with noticing_lost_hosts():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     finally:

@@ -15,8 +15,9 @@ import torch.distributed as dist
 
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array
+from batchloom.distributed.keepalive import noticing_lost_hosts
 
-# An idle rank waits for as long as another's step takes. One that dies closes its connections, which ends the wait.
+# An idle rank waits for as long as another's step takes. The wait ends early if that rank or its host is lost.
 _PATIENCE = timedelta(hours=24)
 _gloo_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -44,7 +45,8 @@ class Ranks:
         if dist.get_process_group_ranks(self.group or world) != list(range(dist.get_world_size())):
             return self.group, _own_gpu(self.group)  # Making a group takes all ranks, and only some are here.
         if world not in _gloo_groups:
-            _gloo_groups[world] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            with noticing_lost_hosts():
+                _gloo_groups[world] = dist.new_group(backend="gloo", timeout=_PATIENCE)
         return _gloo_groups[world], torch.device("cpu")
 
     def start_sum(self, values: list[int]) -> tuple[Any, torch.Tensor]:
