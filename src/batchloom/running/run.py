@@ -23,14 +23,16 @@ from batchloom.loading.fetching import informed
 from batchloom.loading.sizes import check_lengths
 from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.results.results import Results
+from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.executors.choices import ChoicesExecutor
 from batchloom.running.executors.decode import DecodeExecutor, why_not_decoded
 from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.language import LanguageExecutor
-from batchloom.running.executors.model_call import ModelCall
+from batchloom.running.executors.model_call import CTCCall, ModelCall
 from batchloom.running.executors.prefixes import PrefixExecutor, why_not_shared
+from batchloom.running.executors.tagging import TaggingExecutor, tags_in_windows
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
 from batchloom.running.inputs.families import Families
 from batchloom.running.inputs.prepared import Preparer
@@ -41,12 +43,15 @@ from batchloom.running.options import Options
 from batchloom.running.output.fingerprint import RunFingerprint, settings_of
 from batchloom.running.output.resume import resume
 from batchloom.running.output.sinks import OnDisk, Sink
-from batchloom.running.scoring.metrics import Metrics
 
 
 def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, transfer: Transfer) -> ForwardExecutor:
     if isinstance(options.step, Generate):
         return GenerateExecutor(model, collator, options, options.step, transfer)
+    if options.step is None and CTCCall.fits(model, collator.tokenizer):
+        return ForwardExecutor(model, collator, options, CTCCall(model, options, collator.tokenizer), transfer)
+    if tags_in_windows(model, collator, options):
+        return TaggingExecutor(model, collator, options, options.step or ModelCall(model, options), transfer)
     if options.step is not None:
         return ForwardExecutor(model, collator, options, options.step, transfer)
     if isinstance(collator.objective, Choices):

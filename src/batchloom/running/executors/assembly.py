@@ -19,12 +19,12 @@ from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of
 from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk, as_cells
+from batchloom.results.scoring.metric_inputs import Scores
+from batchloom.results.scoring.metrics import LOG_PROBS
 from batchloom.running.inputs.collators import CollatorInfo
 from batchloom.running.inputs.prepared import PreparedBatch
 from batchloom.running.options import Options
 from batchloom.running.scoring.loss import LOSS_NAMES, NEXT_TOKEN, RowLoss, Terms, loss_column, marks_ignored
-from batchloom.running.scoring.metric_inputs import Scores
-from batchloom.running.scoring.metrics import LOG_PROBS
 from batchloom.running.scoring.totals import TOTALS, Totals
 from batchloom.running.unbatch.outputs import BARE, find, is_cache, is_empty, not_found, plain
 
@@ -68,7 +68,7 @@ class Assembler:
     def __init__(self, model: ModelInfo, collator: CollatorInfo, options: Options) -> None:
         self._options, self._objective, self._prompt_tokens = options, collator.objective, model.prompt_tokens
         self._scores_language = isinstance(collator.objective, Objective) or model.head is not None
-        self._optional = {name for name, given in collator.fields.items() if given.optional}
+        self._optional = {name for name, given in collator.fields.items() if given.may_be_absent}
         self._left_out: set[Path] = set()
 
     def without(self, columns: dict[Path, Cells], per_batch: list[Path]) -> dict[Path, Cells]:

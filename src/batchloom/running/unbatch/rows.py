@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,13 +18,27 @@ from batchloom.running.unbatch.axes import (
     Declared,
     InputAxis,
     PackedRule,
+    Strided,
     TensorRule,
     declared_for,
     declared_rule,
 )
-from batchloom.running.unbatch.infer_axes import Observation, OutputKind, Rule, find_rule, is_row_list, needs_lengths
+from batchloom.running.unbatch.infer_axes import (
+    NoStrideError,
+    Observation,
+    OutputKind,
+    Rule,
+    UnknownAxisError,
+    find_rule,
+    is_row_list,
+    needs_lengths,
+)
+from batchloom.running.unbatch.strides import find_stride
 
 Outputs = dict[Path, Any]
+Run = tuple[Outputs, BatchAxes]
+# Runs the row that is longest on some axes, cut to a length on them. `None` if that cannot be done.
+Shortened = Callable[[tuple[InputAxis, ...], int], Run | None]
 
 
 @contextmanager
@@ -70,6 +85,8 @@ class Unbatcher:
     def __init__(self, declared: Declared, prompt_tokens: int) -> None:
         self.declared, self._prompt_tokens = declared, prompt_tokens
         self._known: list[Rules] = []
+        # Each with two runs in which its frames differ, since in a batch of like rows they may not.
+        self._strides: dict[Strided, list[Run]] = {}
 
     def all_declared(self, outputs: Outputs) -> Rules | None:
         """Rules that need no probe, if `axes=` covers every output."""
@@ -79,13 +96,47 @@ class Unbatcher:
     @_blaming_no_row()
     def known(self, outputs: Outputs, inputs: BatchAxes) -> Rules | None:
         """The rules of an earlier probe that cover this batch."""
-        covering = (rules for rules in self._known if rules.groups.issuperset(inputs.padded_groups))
+        covering = (rules for rules in self._known if rules.groups.issuperset(inputs.groups))
         alike = (rules for rules in covering if rules.is_flattened == inputs.is_flattened)
         return next((rules for rules in alike if self._fit(rules, outputs, inputs)), None)
 
     @_blaming_no_row()
-    def learn(self, runs: Sequence[tuple[Outputs, BatchAxes]]) -> Rules:
+    def learn(self, runs: Sequence[Run], shortened: Shortened) -> Rules:
         """The rules that explain a batch (the first run) and its probes."""
+        shortened = cache(shortened)
+        while True:
+            try:
+                return self._learn([runs[0], *(run for own in self._strides.values() for run in own), *runs[1:]])
+            except UnknownAxisError as error:
+                self._add_stride(error, runs[0][1], shortened)
+
+    def _add_stride(self, error: UnknownAxisError, inputs: BatchAxes, shortened: Shortened) -> None:
+        """Find the input that the axis follows and by what stride, or raise."""
+
+        def frames(group: tuple[InputAxis, ...], seen: dict[int, int], length: int) -> int:
+            leaf = (run := shortened(group, length)) and self._leaves(run[0], [error.path]).get(error.path)
+            if not torch.is_tensor(leaf) or (view := error.rule.rows_first(leaf, 1)) is None:
+                return 0
+            return seen.setdefault(length, view.shape[1 + error.place])
+
+        moves = bool(self._strides)
+        for group in inputs.padded_groups:
+            seen: dict[int, int] = {}
+            found = find_stride(partial(frames, group, seen), int(inputs.lengths(group[0]).max()))
+            if found is not None and (strided := Strided(group[0], *found)) not in self._strides:
+                shortest = {size: length for length, size in sorted(seen.items(), reverse=True) if size}
+                runs = (shortened(group, length) for length in sorted(shortest.values())[:2])
+                self._strides[strided] = list(filter(None, runs))
+                return
+            moves |= len({*seen.values()}) > 1
+        if moves:
+            error = NoStrideError(error.problem, error.field)
+            error.is_wrong = bool(self._strides)
+            self._strides.clear()
+            self._known.clear()
+        raise error
+
+    def _learn(self, runs: Sequence[Run]) -> Rules:
         outputs, inputs = runs[0]
         by_path: dict[Path, Rule] = {}
 
@@ -101,8 +152,8 @@ class Unbatcher:
         for root in outputs:
             for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
                 if declared_for(self.declared, path) is None:
-                    by_path[path] = find_rule(path, observations, self._prompt_tokens)
-        rules = Rules(by_path, set(inputs.padded_groups), inputs.widths, {}, inputs.is_flattened)
+                    by_path[path] = find_rule(path, observations, self._prompt_tokens, [*self._strides])
+        rules = Rules(by_path, set(inputs.groups), inputs.widths, {}, inputs.is_flattened)
         for path, leaf in self._leaves(outputs, by_path).items():
             if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
                 rules.sizes[path] = view.shape[1:]
@@ -116,7 +167,7 @@ class Unbatcher:
         for earlier in self._known:
             if earlier.by_path.get(path) == rule and (view := rule.view(leaf, inputs)) is not None:
                 place = earlier.strayed(path, view, inputs)
-                if place is not None and earlier.groups.issuperset(inputs.padded_groups):
+                if place is not None and earlier.groups.issuperset(inputs.groups):
                     raise needs_lengths(path, rule, place)
 
     def _leaves(self, outputs: Outputs, stops: Collection[Path]) -> Outputs:
@@ -178,7 +229,7 @@ class Unbatcher:
 
 def _not_as_declared(path: Path, entries: Any, leaf: Any, inputs: BatchAxes) -> BatchError:
     found = f"shape {tuple(leaf.shape)}" if torch.is_tensor(leaf) else f"a {type(leaf).__name__}"
-    shapes = {name_of(field): (inputs.num_rows, *placement.widths) for field, placement in inputs.placements.items()}
+    shapes = {name_of(field): placement.shape for field, placement in inputs.placements.items()}
     return BatchError(
         f"axes= declares {entries}, but the output is {found} for inputs of shapes {shapes}. Fix the declaration.",
         field=name_of(path),
