@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from batchloom.distributed.collectives import gather, pad_across_processes
     from batchloom.loading.chunk import chunk
     from batchloom.loading.loader import loader
+    from batchloom.results.comparison import Comparison, compare
     from batchloom.results.results import Results
     from batchloom.running.api import evaluate, predict
     from batchloom.running.executors.generate import Generate
@@ -32,6 +33,7 @@ __all__ = [
     "CausalLM",
     "Choices",
     "Collator",
+    "Comparison",
     "Field",
     "Generate",
     "MaskedLM",
@@ -42,6 +44,7 @@ __all__ = [
     "check",
     "chunk",
     "collate",
+    "compare",
     "encode",
     "evaluate",
     "gather",
@@ -58,6 +61,7 @@ _HOMES = {
     "CausalLM": "batching.objectives.causal",
     "Choices": "batching.objectives.choices",
     "Collator": "batching.collator",
+    "Comparison": "results.comparison",
     "Field": "batching.field",
     "Generate": "running.executors.generate",
     "MaskedLM": "batching.objectives.masked",
@@ -68,6 +72,7 @@ _HOMES = {
     "check": "checking.check",
     "chunk": "loading.chunk",
     "collate": "batching.collator",
+    "compare": "results.comparison",
     "encode": "text.encode",
     "evaluate": "running.api",
     "gather": "distributed.collectives",

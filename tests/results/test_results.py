@@ -10,7 +10,7 @@ import torch
 from pyarrow import parquet
 
 import batchloom as bl
-from batchloom.results import export, opening
+from batchloom.results import opening
 from tests.support import plain
 
 ROWS = [{"input_ids": list(range(5, 5 + n)), "name": f"r{n}"} for n in (3, 1, 4, 2)]
@@ -168,7 +168,7 @@ def expected_table():
 
 
 def test_tables(results, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_BLOCK_ROWS", 3)
+    monkeypatch.setattr(reader, "_BLOCK_ROWS", 3)
     assert results.to_arrow().to_pylist() == expected_table()
     assert list(results.to_dataset()) == list(results.to_dataset(tmp_path / "rows.arrow")) == expected_table()
     assert results.to_pandas()["count"].tolist() == [3, 1, 4, 2]
@@ -190,7 +190,7 @@ READERS = {
 
 @pytest.mark.parametrize("kind", READERS)
 def test_export(results, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(export, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 100)
     results.export(tmp_path / f"rows.{kind}")
     assert READERS[kind](tmp_path / f"rows.{kind}") == expected_table()
 

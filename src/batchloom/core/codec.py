@@ -39,7 +39,7 @@ def dumps(value: Any, stand_in: Callable[[Any], str] | None = None) -> str:
 
 
 def loads(text: str | bytes) -> Any:
-    return json.loads(text, object_hook=_decode)
+    return _DECODER.decode(text if isinstance(text, str) else text.decode())
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -120,3 +120,6 @@ def _decode(node: dict[str, Any]) -> Any:
         return value.numpy() if isinstance(value, torch.Tensor) else np.array(value, dtype=object)
     readers: dict[str, Callable[[Any], Any]] = {"tuple": tuple, "dict": dict, "bytes": base64.b64decode}
     return readers[tag](value) if tag in readers else _AS_TEXT[tag][1](value)
+
+
+_DECODER = json.JSONDecoder(object_hook=_decode)  # To make one takes longer than to read a number with it.

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Array = NDArray[Any]
+# From this many values a row, a slice for each row beats an index for each value.
+_SLICED_FROM = 128
 
 
 def offsets_of(lengths: Ints) -> Ints:
@@ -26,6 +28,14 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     offsets = offsets_of(lengths)
     indices: Ints = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     return indices
+
+
+def take_spans(flat: Array, offsets: Ints, indices: Ints) -> Array:
+    """A copy of `flat[offsets[i] : offsets[i + 1]]` for each of the indices, joined."""
+    starts, stops = offsets[indices], offsets[indices + 1]
+    if len(flat) > _SLICED_FROM * len(offsets) and len(indices):
+        return np.concatenate([flat[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
+    return flat[ranges(starts, stops - starts)]
 
 
 def windows_of(flat: Array, width: int) -> Array:

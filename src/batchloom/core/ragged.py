@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Array, Bools, Ints, Layout, offsets_of, ranges, windows_of
+from batchloom.core.layout import Array, Bools, Ints, Layout, offsets_of, ranges, take_spans, windows_of
 
 # From this many padded elements a row, one block copy a row beats one masked copy of them all.
 _BLOCK_COPY_FROM = 2048
@@ -93,8 +93,7 @@ class Ragged:
         return self.values[self.offsets[row] : self.offsets[row + 1]].view(self.layout.shapes[row].tolist())
 
     def take(self, indices: Ints) -> Ragged:
-        starts = self.offsets[indices]
-        flat = as_numpy(self.values)[ranges(starts, self.offsets[indices + 1] - starts)]
+        flat = take_spans(as_numpy(self.values), self.offsets, indices)
         return Ragged(as_tensor(flat, self.values.dtype), self.layout.take(indices))
 
     def clip(self, axis: int, limit: int) -> Ragged:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.row_hashes import hash_fields
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo
@@ -112,6 +113,8 @@ class Collector:
 
     def _run(self, batch: PreparedBatch) -> None:
         if not self._loop.is_in_doubt:
+            with suppress(BatchError):  # Another collator's batch need not come apart into rows.
+                batch.hashes = hash_fields(batch.batch.rows()) if self._executor.options.may_compare else {}
             with self._trainer.precision_plugin.forward_context():
                 self._loop.add(batch)
 

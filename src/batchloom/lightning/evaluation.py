@@ -59,11 +59,18 @@ class Evaluation(Callback):
     ) -> None:
         self._metrics, names = metrics, None if keep is None else kept_names(keep)
         self._predicting = Options(
-            keep=names, wants_loss=keeps_loss(names), loss=loss or None, axes=axes, check=check, has_own_batches=True
+            keep=names,
+            wants_loss=keeps_loss(names),
+            loss=loss or None,
+            axes=axes,
+            check=check,
+            has_own_batches=True,
+            may_compare=False,
         )
         self._evaluating = replace(
             self._predicting,
             keep=names or (),
+            may_compare=True,
             wants_loss=loss is not False,
             wants_scores=bool(Metrics(metrics).objects),
             predictions=predictions,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import random
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchloom.batching.reading import Rows, as_objects, check_rows, raw_columns, read_column
+from batchloom.batching.reading import Rows, as_objects, read_column
+from batchloom.batching.row_hashes import columns_to_digest, stand_in
 from batchloom.core import codec
 from batchloom.core.errors import BatchError
-from batchloom.core.tree import name_of
 from batchloom.loading.sources import IndexedRows
 
 # Digests are part of the stored format: with another block size, old folders could not resume.
@@ -31,7 +30,7 @@ def short_hex(digest: Any) -> str:
 def digest_rows(rows: Rows) -> str:
     """Of the values alone, so that a list and an Arrow table of the same rows agree."""
     digest = hashlib.sha256()
-    for name, values in sorted(_columns(rows).items()):
+    for name, values in sorted(columns_to_digest(rows).items()):
         digest.update(name.encode(errors="backslashreplace"))
         for part in _as_bytes(values):
             digest.update(part)
@@ -75,7 +74,7 @@ def _digest_blocks(blocks: Iterable[Rows]) -> tuple[dict[str, str], int]:
     """Also gives how many bytes that covered."""
     digests, size = dict[str, Any](), 0
     for rows in blocks:
-        for name, values in _columns(rows).items():
+        for name, values in columns_to_digest(rows).items():
             digest = digests.setdefault(name, hashlib.sha256())
             with suppress(Exception):  # Another collator may take values that have no bytes, such as sparse tensors.
                 for part in _as_bytes(values):
@@ -84,20 +83,13 @@ def _digest_blocks(blocks: Iterable[Rows]) -> tuple[dict[str, str], int]:
     return {name: short_hex(digests[name]) for name in sorted(digests)}, size
 
 
-def _columns(rows: Rows) -> dict[str, Any]:
-    try:
-        return {name_of(path): values for path, values in raw_columns(check_rows(rows), {})}
-    except BatchError:  # Rows for another collator need not be mappings.
-        return {"": list(rows)}
-
-
 def _as_bytes(values: Any) -> list[Any]:
     try:
         column = read_column(values, exact=True)
     except BatchError:
         column = None
     if column is None:
-        return [codec.dumps(as_objects(values), _stand_in).encode()]
+        return [codec.dumps(as_objects(values), stand_in).encode()]
     layout, numbers = column.ragged.layout, column.ragged.values
     shapes = (*(layout.levels or [layout.shapes]), *([] if column.present is None else [column.present]))
     return [
@@ -114,12 +106,3 @@ def digest_tensors(digest: Any, tensors: Iterable[Any]) -> None:
         if torch.is_tensor(tensor) and not tensor.is_meta:
             digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
             digest.update(codec.raw_bytes(tensor.dequantize() if tensor.is_quantized else tensor.to_dense()))
-
-
-def _stand_in(value: Any) -> str:
-    """For an object such as a picture: its bytes if it has any, and otherwise its text without memory addresses."""
-    if hasattr(value, "tobytes"):
-        return short_hex(hashlib.sha256(value.tobytes()))
-    return re.sub(
-        r"0x[0-9a-fA-F]+", "", repr(sorted(map(repr, value)) if isinstance(value, (set, frozenset)) else value)
-    )

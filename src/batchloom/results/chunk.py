@@ -17,6 +17,12 @@ from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path
 
 PREDICTIONS, TARGETS, TOKEN_COUNTS = ("<predictions>",), ("<targets>",), ("<token_counts>",)
+QUERIES = ("<queries>",)
+SCORES = (PREDICTIONS, TARGETS, TOKEN_COUNTS, QUERIES)
+# Two numbers a row: the sum and the weight of its loss; and whether its choice was right, plainly and by character.
+LOSSES, RIGHT = ("<losses>",), ("<right>",)
+# A hash of each of the row's input fields, whose names are among the batch's notes.
+HASHES, FIELDS = ("<hashes>",), "fields"
 
 
 class StoredCells(ABC):
@@ -33,6 +39,12 @@ class StoredCells(ABC):
     @abstractmethod
     def load(self, start: int = 0, stop: int | None = None) -> Ragged | list[Any]: ...
 
+    @abstractmethod
+    def take(self, positions: Ints) -> Ragged | list[Any]: ...
+
+    @abstractmethod
+    def row_bytes(self) -> Ints: ...
+
 
 Cells = Ragged | list[Any] | StoredCells
 
@@ -42,8 +54,8 @@ def loaded(cells: Cells) -> Ragged | list[Any]:
 
 
 def is_hidden(path: Path) -> bool:
-    """Whether a column is batchloom's own, kept to finish the metrics from."""
-    return path in (PREDICTIONS, TARGETS, TOKEN_COUNTS)
+    """Whether a column is batchloom's own, kept to finish the metrics from, and to slice and compare them."""
+    return path in (*SCORES, LOSSES, RIGHT, HASHES)
 
 
 @dataclass(eq=False)
@@ -94,10 +106,15 @@ class Contents:
         return [(path, columns[path][position]) for path in paths if path in columns]
 
 
-def take_cells(cells: Cells, positions: Sequence[int]) -> Cells:
-    if isinstance(cells, Ragged):
-        return cells.take(np.array(positions, np.int64))
-    return [cells[position] for position in positions]
+def take_cells(cells: Cells, positions: Sequence[int] | Ints) -> Ragged | list[Any]:
+    places = np.asarray(positions, np.int64)
+    return list(map(cells.__getitem__, places.tolist())) if isinstance(cells, list) else cells.take(places)
+
+
+def side_by_side(*columns: Array) -> Ragged:
+    """Each row has one number from each of the columns."""
+    values = torch.from_numpy(np.array(columns).ravel("F"))
+    return Ragged(values, Layout.uniform(len(columns[0]), (len(columns),)))
 
 
 def as_cells(values: Sequence[Any]) -> Cells:

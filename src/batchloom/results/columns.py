@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from batchloom.core import codec
-from batchloom.core.layout import Layout, offsets_of
+from batchloom.core.layout import Ints, Layout, offsets_of, take_spans
 from batchloom.core.ragged import Ragged, as_numpy
 from batchloom.core.tree import Path, name_of, path_from_json, path_to_json
 from batchloom.results.chunk import Cells, StoredCells
@@ -88,6 +88,13 @@ class _MappedTensors(StoredCells):
         flat = self._values[self._offsets[start] : self._offsets[len(self) if stop is None else stop]]
         return Ragged(codec.from_bytes(flat, self._dtype), Layout(self._shapes[start:stop].copy()))
 
+    def take(self, positions: Ints) -> Ragged:
+        flat = take_spans(self._values, self._offsets, positions)
+        return Ragged(codec.from_bytes(flat, self._dtype), Layout(self._shapes[positions]))
+
+    def row_bytes(self) -> Ints:
+        return np.diff(self._offsets) * self._values.itemsize
+
 
 class _MappedObjects(StoredCells):
     def __init__(self, texts: pa.Array, is_json: bool, source: str) -> None:
@@ -103,6 +110,13 @@ class _MappedObjects(StoredCells):
     def load(self, start: int = 0, stop: int | None = None) -> list[Any]:
         texts: list[Any] = self._texts[start:stop].to_pylist()
         return self._decoded(texts) if self._is_json else texts
+
+    def take(self, positions: Ints) -> list[Any]:
+        texts: list[Any] = self._texts.take(positions).to_numpy(zero_copy_only=False).tolist()
+        return self._decoded(texts) if self._is_json else texts
+
+    def row_bytes(self) -> Ints:
+        return np.diff(np.frombuffer(self._texts.buffers()[1], np.int64, len(self) + 1, 8 * self._texts.offset))
 
     def _decoded(self, texts: list[str]) -> list[Any]:
         with damage_in(self._source):

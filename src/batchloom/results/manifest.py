@@ -22,7 +22,7 @@ FORMAT, VERSION = "batchloom-results", 2
 
 @dataclass
 class Manifest:
-    """Everything from `finished` to `stats` is filled in when the run finishes."""
+    """Everything from `finished` to `about` is filled in when the run finishes."""
 
     run: str
     fingerprint: dict[str, Any]
@@ -33,8 +33,9 @@ class Manifest:
     paths: list[list[Any]] = field(default_factory=list)
     metrics: dict[str, Any] = field(default_factory=dict)
     stats: dict[str, Any] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict)
     replaces: list[str] = field(default_factory=list)  # An earlier run's files, which a crash may have left.
-    version: int = VERSION  # Version 1 differs in its fingerprint, and has no `replaces`.
+    version: int = VERSION  # Version 1 differs in its fingerprint, and has no `about` or `replaces`.
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
@@ -49,7 +50,7 @@ class Manifest:
             content = json.loads((folder / NAME).read_bytes())
             cls._check_format(folder, content)
             require(content.pop("checksum", None) == _checksum(content), "its checksum does not match")
-            content.setdefault("replaces", [])
+            content = {"replaces": [], "about": {}, **content}
             manifest = cls(**{known.name: content[known.name] for known in dataclasses.fields(cls)})
             manifest._check_values()
         except BatchError:
@@ -72,7 +73,7 @@ class Manifest:
 
     def _check_values(self) -> None:
         kinds = {"run": str, "fingerprint": dict, "finished": bool, "shards": dict, "paths": list, "replaces": list}
-        for name, kind in kinds.items():
+        for name, kind in (kinds | {"about": dict}).items():
             require(type(getattr(self, name)) is kind, f"its {name!r} is not a {kind.__name__}")
         counts = [*self.shards.values(), *([self.rows] if self.finished or self.rows is not None else [])]
         require(all(type(number) is int and number >= 0 for number in counts), "a size or count is not one")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,15 +20,15 @@ from batchloom.results.soundness import DamageError, damage_in
 _VERIFY_AT_OPEN_BYTES = 64 * 2**20
 
 
-def open_folder(folder: Path, partial: bool) -> tuple[Contents, dict[str, Any], dict[str, Any]]:
-    """A folder's contents, metrics and stats."""
+def open_folder(folder: Path, partial: bool) -> tuple[Contents, Manifest | None]:
+    """A folder's contents, and its manifest unless they are only a part of the run."""
     manifest, shards = Manifest.read(folder), list[Shard]()
     if partial:
         shards, damaged = survey(folder, manifest)
         if damaged:
             warn(f"left out {count(len(damaged), 'damaged or missing shard')} of {folder}: {damaged[:5]}.")
         if damaged or not manifest.finished:
-            return Contents.of(shards, None), {}, {}
+            return Contents.of(shards, None), None
     elif not manifest.finished:
         raise BatchError(
             f"{folder} holds an unfinished run. Run {phrase('the same call')} again to resume it, "
@@ -40,12 +39,12 @@ def open_folder(folder: Path, partial: bool) -> tuple[Contents, dict[str, Any], 
             if (found := (folder / name).stat().st_size) != size:
                 raise DamageError.of(folder / name, f"damaged: it has {found:,} bytes, not {size:,}")
     if not partial and sum(manifest.shards.values()) >= _VERIFY_AT_OPEN_BYTES:
-        return _by_index(folder, manifest), *manifest.figures()
+        return _by_index(folder, manifest), manifest
     known = {shard.file.name: shard for shard in shards}
     shards = [known.get(name) or Shard(folder / name) for name in manifest.shards]
     if strangers := [shard for shard in shards if shard.run != manifest.run]:
         raise DamageError.of(strangers[0].file, "of another run")
-    return Contents.of(shards, manifest.rows), *manifest.figures()
+    return Contents.of(shards, manifest.rows), manifest
 
 
 def _by_index(folder: Path, manifest: Manifest) -> Contents:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import operator
 import os
 import pathlib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -16,12 +17,15 @@ import pyarrow as pa
 import torch
 
 from batchloom.batching.reading import read_column
-from batchloom.core.errors import BatchError, option
+from batchloom.core.errors import BatchError, option, warn
 from batchloom.core.ragged import Ragged, as_numpy, fill_value
 from batchloom.core.tree import Path, is_under, name_of, nest
 from batchloom.results import export
 from batchloom.results.chunk import Chunk, Contents, loaded
 from batchloom.results.opening import open_folder
+from batchloom.results.reader import ColumnReader
+from batchloom.results.record import Record
+from batchloom.results.scorecard import Column, Scorecard
 
 
 class Results(Sequence[dict[str, Any]]):
@@ -34,12 +38,13 @@ class Results(Sequence[dict[str, Any]]):
     Attributes:
         metrics: The loss and each metric, by name.
         stats: How the run went: `seconds`, `batches`, `batching` (how rows were put together), `padding`
-            (its share of all positions) and `truncated_rows`.
+            (its share of all positions), `truncated_rows` and `model` (its name).
     """
 
     def __init__(self, contents: Contents) -> None:
         self.metrics: dict[str, Any] = {}
         self.stats: dict[str, Any] = {}
+        self.record = Record()
         self._contents = contents
 
     @classmethod
@@ -49,9 +54,11 @@ class Results(Sequence[dict[str, Any]]):
         With `partial`, an unfinished or damaged folder opens too. It then has no metrics, and holds the sound rows
         only, in input order, each with its `row_id`.
         """
-        contents, metrics, stats = open_folder(pathlib.Path(folder).absolute(), partial)
+        contents, manifest = open_folder(pathlib.Path(folder).absolute(), partial)
         results = cls(contents)
-        results.metrics, results.stats = metrics, stats
+        if manifest is not None:
+            results.metrics, results.stats = manifest.figures()
+            results.record = Record(manifest.about, manifest.fingerprint)
         return results
 
     @property
@@ -100,6 +107,20 @@ class Results(Sequence[dict[str, Any]]):
         paths = self._find(name)
         return _below(name, [(path, self._padded(path, fill)) for path in paths]) if paths else torch.zeros(0)
 
+    def by(self, column: Column, *, metrics: Mapping[str, Any] | None = None) -> dict[Any, dict[str, Any]]:
+        """For each value of a column, the number of its `rows` and the metrics of evaluating those rows alone.
+
+            results.by("source")   # {"news": {"rows": 412, "loss": 4.7}, ...}
+
+        Args:
+            column: A name that was kept, or a sequence with a value for each row.
+            metrics: As for `evaluate`: more metrics, or those that a folder cannot hold, such as functions.
+        """
+        card = scorecard_of(self, metrics)
+        for name, reason in card.unmeasured.items():
+            warn(f"the slices lack {name!r}, since {reason}.")
+        return {value: {"rows": len(rows), **card.values(rows)} for value, rows in card.slices(column).items()}
+
     def to_arrow(self) -> pa.Table:
         """A table in memory: `row_id`, then a column for each kept leaf under its dotted name."""
         return export.to_reader(self._contents).read_all()
@@ -117,9 +138,13 @@ class Results(Sequence[dict[str, Any]]):
         export.export(self._contents, pathlib.Path(file), export.write_arrow_stream)
         return datasets.Dataset.from_file(os.fspath(file))
 
-    def export(self, file: str | os.PathLike[str]) -> None:
-        """Stream the table to a `.parquet`, `.jsonl` or `.csv` file."""
-        export.export(self._contents, pathlib.Path(file))
+    def export(self, file: str | os.PathLike[str], column: str | None = None) -> None:
+        """Stream the table to a `.parquet`, `.jsonl` or `.csv` file, or one column of tensors to a `.npy` file.
+
+        With `column`, the others are left out. For `.npy` it is by default `embedding`, or the only one of floats.
+        """
+        contents = self._contents if column is None else dataclasses.replace(self._contents, paths=self._find(column))
+        export.export(contents, pathlib.Path(file))
 
     def _find(self, name: str) -> list[Path]:
         paths = [path for path in self._contents.paths if is_under(path, name)]
@@ -147,6 +172,16 @@ class Results(Sequence[dict[str, Any]]):
         if unfilled.any():
             as_numpy(padded)[unfilled] = fill_value(fill, dtype)
         return padded
+
+
+def plain_column(results: Results, name: str) -> Iterable[Any]:
+    """A leaf's values as Python's own, read a block at a time."""
+    return ColumnReader(results._contents, (name,))  # noqa: SLF001
+
+
+def scorecard_of(results: Results, metrics: Mapping[str, Any] | None = None, **given: Any) -> Scorecard:
+    contents = results._contents  # noqa: SLF001
+    return Scorecard(contents, results.metrics, results.stats, results.record, Results, metrics, **given)
 
 
 class _Column(Sequence[Any]):

@@ -108,7 +108,12 @@ class Store:
         return max((int(shard.file.name.split("-")[1]) + 1 for shard in self.shards), default=0)
 
     def finish(
-        self, shards: Sequence[Shard], contents: Contents, metrics: Mapping[str, Any], stats: Mapping[str, Any]
+        self,
+        shards: Sequence[Shard],
+        contents: Contents,
+        metrics: Mapping[str, Any],
+        stats: Mapping[str, Any],
+        about: dict[str, Any],
     ) -> None:
         table = pa.record_batch({"shard": contents.chunk_of, "position": contents.position_of})
         manifest = self.manifest
@@ -121,7 +126,7 @@ class Store:
         manifest.index = write_table(self.folder, "index", table).name
         manifest.shards = {shard.file.name: shard.file.stat().st_size for shard in shards}
         manifest.paths = list(map(path_to_json, contents.paths))
-        manifest.metrics, manifest.stats = _storable(metrics), _storable(stats)
+        manifest.metrics, manifest.stats, manifest.about = _storable(metrics), _storable(stats), about
         stale = {*manifest.replaces, self.earlier.index if self.earlier else None} - {manifest.index}
         manifest.replaces = []
         manifest.write(self.folder)

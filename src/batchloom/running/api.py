@@ -35,6 +35,7 @@ def evaluate(
     loss: LossFunction | Literal[False] | None = None,
     predictions: Choice = None,
     targets: Choice = None,
+    queries: str | None = None,
     axes: Declared | None = None,
     check: bool = True,
     share: bool | None = None,
@@ -69,6 +70,7 @@ def evaluate(
         loss: `loss(outputs, batch)` returns each row's `(sum, weight)`. `False` computes no loss.
         predictions: What metric objects get first: a name, or a function of `(outputs, batch)`. By default `logits`.
         targets: What they get second. By default `labels`.
+        queries: For torchmetrics' retrieval metrics, the field that has each row's query. Without it a row is one.
         axes: Output axes by output name, such as `("row", "input_ids", None)`, in place of the probe's findings.
         check: Compare some rows with their results alone, and where they differ run the rows in a way that is right.
         share: Under `CausalLM()` and `Choices()`, compute a prefix that rows have in common once. By default where
@@ -98,6 +100,7 @@ def evaluate(
         log_probs_suffice=scorer.take_log_probs and (out is None or overwrite or not stores_predictions(Path(out))),
         predictions=predictions,
         targets=targets,
+        queries=queries,
         step=step,
         axes=axes,
         check=check,
@@ -158,6 +161,7 @@ def predict(
     options = Options(
         keep=names,
         wants_loss=keeps_loss(names),
+        may_compare=False,
         loss=loss,
         step=step,
         axes=axes,

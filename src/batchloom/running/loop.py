@@ -30,6 +30,18 @@ def ladder_for(executor: ForwardExecutor, top: SharingExecutor | None) -> Ladder
     return Ladder(executor, executor.options.check, top)
 
 
+def _name_of(model: object) -> str | None:
+    """The hub name or folder that it was loaded from, or else its class."""
+    loaded_from = getattr(getattr(model, "config", None), "name_or_path", None)
+    return None if model is None else str(loaded_from or getattr(model, "__name__", type(model).__name__))
+
+
+def _tokenizer_of(executor: ForwardExecutor) -> str:
+    """Where this differs between two runs, the same text may have other ids."""
+    known = (getattr(executor.collator.tokenizer, name, None) for name in ("name_or_path", "vocab_size"))
+    return ", ".join(map(str, [executor.model.vocabulary, *known]))
+
+
 class Loop:
     """Call its methods inside the guard of `lockstep`. `progress` hears how many rows this rank has finished."""
 
@@ -129,6 +141,8 @@ class Loop:
         results, totals = self._sink.collect()
         rung = self._top if totals.shared_rows else self.ladder.plain_rung
         results.stats.update(totals.stats(window, isinstance(self._executor, LanguageExecutor)), batching=rung.name)
+        results.stats["model"] = _name_of(self._executor.model.inner)
+        results.record.about["tokenizer"] = _tokenizer_of(self._executor)
         results.stats["seconds"] = time.perf_counter() - started
         self._sink.finish(results)
         self._lockstep.settle()

@@ -27,6 +27,7 @@ class Options:
         keep: `None` is every output that belongs to rows.
         wants_scores: Whether there are metric objects, which need `predictions` and `targets`.
         log_probs_suffice: Whether they can do with the targets' log-probabilities.
+        may_compare: Whether each row's loss and hashes of its fields are set aside, for `by` and `compare`.
         takes_axes: Whether the caller can declare `axes`. If not, an axis that follows no input makes rows run alone.
         has_own_batches: Whether the caller has chosen batches, which a loss that depends on the batch can keep.
     """
@@ -39,6 +40,8 @@ class Options:
     log_probs_suffice: bool = False
     predictions: Choice = None
     targets: Choice = None
+    queries: str | None = None
+    may_compare: bool = True
     axes: Declared | None = None
     takes_axes: bool = True
     has_own_batches: bool = False
@@ -57,12 +60,15 @@ class Options:
 
     def __post_init__(self) -> None:
         require_positive(max_tokens=self.max_tokens, batch_size=self.batch_size)
+        if not isinstance(self.queries, str | None):
+            raise BatchError(f"queries= takes the name of a field, but got a {type(self.queries).__name__}.")
         check_declared(self.axes or {})
 
     @property
     def names(self) -> list[str]:
         """What is kept or scored."""
-        return [*(self.keep or ()), *(name for name in (self.predictions, self.targets) if isinstance(name, str))]
+        scored = self.predictions, self.targets, self.queries
+        return [*(self.keep or ()), *(name for name in scored if isinstance(name, str))]
 
     @property
     def quiet_names(self) -> set[str]:

@@ -125,7 +125,8 @@ class Run:
         with self.borrowed.active(), self._running():  # The check of packing runs the model.
             collator = for_evaluation(collator, info, isinstance(options.step, Generate))
             collator = CollatorInfo.of(informed(collator, source))
-        device, preparer = self.borrowed.device, Preparer(collator, options.names, _fields_read(info, options))
+        device = self.borrowed.device
+        preparer = Preparer(collator, options.names, _fields_read(info, options), options.may_compare)
         self._executor = executor = executor_for(
             info, collator, options.for_model(info), transfer_for(device, self.borrowed.input_dtype)
         )

@@ -14,7 +14,7 @@ from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints, Layout
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path
-from batchloom.results.chunk import PREDICTIONS, TARGETS, TOKEN_COUNTS, Cells, Chunk, as_cells
+from batchloom.results.chunk import PREDICTIONS, QUERIES, TARGETS, TOKEN_COUNTS, Cells, Chunk, as_cells
 
 
 class Scores(NamedTuple):
@@ -27,6 +27,7 @@ class Scores(NamedTuple):
     may_be_logits: bool
     loss_form: str | None
     marks_ignored: bool = True
+    queries: Cells | None = None
 
     def attach(self, chunk: Chunk) -> None:
         """Put these into the chunk, so that a resumed run can feed its metrics without the model."""
@@ -34,12 +35,14 @@ class Scores(NamedTuple):
         if self.token_counts is not None:
             counts = torch.from_numpy(self.token_counts.copy())
             chunk.columns[TOKEN_COUNTS] = Ragged(counts, Layout.uniform(len(counts), ()))
-        chunk.notes["scores"] = dict(zip(self._fields[3:], self[3:], strict=True))
+        if self.queries is not None:
+            chunk.columns[QUERIES] = self.queries
+        chunk.notes["scores"] = dict(zip(self._fields[3:-1], self[3:-1], strict=True))
 
     @classmethod
     def read(cls, columns: Mapping[Path, Any], notes: Mapping[str, Any]) -> Scores:
         counts = columns[TOKEN_COUNTS].values.numpy() if TOKEN_COUNTS in columns else None
-        return cls(columns[PREDICTIONS], columns[TARGETS], counts, **notes["scores"])
+        return cls(columns[PREDICTIONS], columns[TARGETS], counts, queries=columns.get(QUERIES), **notes["scores"])
 
 
 def vector_size_of(scores: Scores) -> int:

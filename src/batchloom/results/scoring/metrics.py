@@ -16,10 +16,15 @@ from batchloom.core.ragged import Ragged
 from batchloom.core.tree import map_leaves
 from batchloom.results.chunk import take_cells
 from batchloom.results.scoring.metric_inputs import MetricInputs, Scores, pair_up, scores_sequences, vector_size_of
+from batchloom.results.scoring.ranking import Ranking, is_retrieval
 
 # The name of scores whose predictions are the targets' log-probabilities, in place of logits.
 LOG_PROBS = "<log_probs>"
 _SLICE_ELEMENTS = 2**22
+
+
+def is_object(metric: Any) -> bool:
+    return hasattr(metric, "update") and hasattr(metric, "compute") and not isinstance(metric, type)
 
 
 class Metrics:
@@ -28,10 +33,10 @@ class Metrics:
     def __init__(self, metrics: Mapping[str, Any] | None) -> None:
         if metrics is not None and not hasattr(metrics, "items"):
             raise BatchError(f"metrics= takes a dict from names to metrics, but got a {type(metrics).__name__}.")
-        self._all = dict(metrics.items()) if metrics is not None else {}
+        self.given = dict(metrics.items()) if metrics is not None else {}
         self.objects: dict[str, Any] = {}
-        for name, metric in self._all.items():
-            if hasattr(metric, "update") and hasattr(metric, "compute") and not isinstance(metric, type):
+        for name, metric in self.given.items():
+            if is_object(metric):
                 self.objects[name] = _fresh(metric)
             elif not callable(metric) or isinstance(metric, type):
                 raise BatchError(
@@ -71,21 +76,34 @@ class Metrics:
                 metric.merge_state(theirs[0][name])
 
     def fresh(self) -> Metrics:
-        return Metrics(self._all)
+        return Metrics(self.given)
+
+    def reset(self) -> None:
+        """Forget the rows, but not what form their inputs were found to have."""
+        self._fed = False
+        for name, metric in self.objects.items():
+            if hasattr(metric, "reset"):
+                metric.reset()
+            else:
+                self.objects[name] = _fresh(self.given[name])
 
     def update(self, scores: Scores) -> None:
         """Feed one batch."""
         if scores.name == LOG_PROBS:
             self._feed_log_probs(scores)
             return
+        plain = [name for name, metric in self.objects.items() if not isinstance(metric, Ranking)]
+        for name in self.objects.keys() - plain:
+            self._fed = True
+            self.objects[name].update(scores)
         if self._vector_size is None:
             self._vector_size = vector_size_of(scores)
         has_sequences = isinstance(scores.targets, Ragged) and scores.targets.layout.ndim
         by_row = {name for name, metric in self.objects.items() if has_sequences and scores_sequences(metric)}
-        for part in _in_slices(scores):
+        for part in _in_slices(scores) if plain else ():
             if (pair := pair_up(part, self._vector_size)) is not None:
                 self._fed = True
-                for name in filter(lambda name: name not in by_row, self.objects):
+                for name in filter(lambda name: name not in by_row, plain):
                     self._feed(name, self.objects[name], scores, *pair)
         for row in range(len(scores.targets)) if by_row else ():
             one = scores._replace(
@@ -120,15 +138,19 @@ class Metrics:
                 field=scores.name,
             ) from error
 
+    def value(self, name: str) -> Any:
+        """An object that saw no rows has none."""
+        return as_plain(self.objects[name].compute()) if self._fed else None
+
     def finish(self, results: Any) -> None:
-        """Add each metric to `results.metrics`. One that saw no rows has no value, and is left out."""
-        for name, metric in self._all.items():
-            if name in self.objects and self._fed:
+        """Add each metric that has a value to `results.metrics`."""
+        for name, metric in self.given.items():
+            if name in self.objects:
                 with warnings.catch_warnings():  # A rank without rows has only the others' counts, and no update.
                     warnings.filterwarnings("ignore", ".*was called before the ``update`` method")
-                    results.metrics[name] = _plain(self.objects[name].compute())
-            elif name not in self.objects and len(results):
-                results.metrics[name] = _plain(metric(results))
+                    results.metrics |= {} if (value := self.value(name)) is None else {name: value}
+            elif len(results):
+                results.metrics[name] = as_plain(metric(results))
 
 
 def _in_slices(scores: Scores) -> Iterator[Scores]:
@@ -159,14 +181,14 @@ def _fresh(metric: Any) -> Any:
                 part.distributed_available_fn = lambda: False  # type: ignore[assignment]
             if type(part).__name__ == "Perplexity" and hasattr(part, "set_dtype"):
                 part.set_dtype(torch.float64)  # type: ignore[operator]  # In float32 its sums would stop growing.
-    return clone
+    return Ranking(clone) if is_retrieval(clone) else clone
 
 
 def _describe(value: Any) -> str:
     return f"{value.dtype} of shape {tuple(value.shape)}" if torch.is_tensor(value) else f"a list of {len(value)} rows"
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Python numbers and lists in place of tensors, so that metrics print and serialise."""
     return map_leaves(
         lambda _, leaf: leaf.tolist() if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic)) else leaf, value

@@ -18,7 +18,7 @@ from batchloom.core.layout import Layout, offsets_of
 from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, name_of
-from batchloom.results.chunk import PREDICTIONS, TARGETS, Cells, Chunk, as_cells
+from batchloom.results.chunk import FIELDS, HASHES, LOSSES, PREDICTIONS, TARGETS, Cells, Chunk, as_cells, side_by_side
 from batchloom.results.scoring.metric_inputs import Scores
 from batchloom.results.scoring.metrics import LOG_PROBS
 from batchloom.running.inputs.collators import CollatorInfo
@@ -93,6 +93,10 @@ class Assembler:
             sums.values[lost] = math.nan
             totals.note_unscored([batch.row_ids[position] for position in lost])
         chunk = Chunk(np.array(batch.row_ids, np.int64), kept, {TOTALS: totals.to_json()})
+        if batch.hashes:
+            chunk.columns[HASHES], chunk.notes[FIELDS] = side_by_side(*batch.hashes.values()), list(batch.hashes)
+        if self._options.may_compare and loss is not None:
+            chunk.columns[LOSSES] = side_by_side(loss.sums.numpy(), loss.weights.numpy())
         if self._options.wants_scores and (scores := self._scores(batch, returned, columns, loss)) is not None:
             scores.attach(chunk)
         elif self._options.log_probs_suffice and not self._may_lack(batch, LABELS):
@@ -166,7 +170,15 @@ class Assembler:
         marks = not (isinstance(targets, Ragged) and targets.values.is_floating_point())
         if self._options.targets in (None, LABELS) and (labels := batch.axes.placements.get((LABELS,))) is not None:
             marks = marks_ignored(batch.batch) or labels.present is not None
-        return Scores(predictions, targets, counts, name, may_be_logits, None if loss is None else loss.form, marks)
+        form = None if loss is None else loss.form
+        return Scores(predictions, targets, counts, name, may_be_logits, form, marks, self._queries(batch))
+
+    def _queries(self, batch: PreparedBatch) -> Cells | None:
+        if (name := self._options.queries) is None:
+            return None
+        if len(found := batch.field(name)) != 1:
+            raise BatchError(f"{option('queries')} must name one of the input fields {batch.field_names()}.", name)
+        return next(iter(found.values()))
 
     def _after_prompt(self, predictions: Cells, targets: Cells) -> Cells:
         """A tuned prompt's positions come first in the logits, and have no targets."""

@@ -23,7 +23,7 @@ from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import Path, map_leaves
 from batchloom.loading.plan import Budget
-from batchloom.results.chunk import PREDICTIONS, Cells, Chunk
+from batchloom.results.chunk import PREDICTIONS, RIGHT, Cells, Chunk, side_by_side
 from batchloom.running.executors.assembly import Assembler, Returned
 from batchloom.running.executors.base import Logits, Rows, SharingExecutor
 from batchloom.running.executors.device import Transfer
@@ -205,7 +205,9 @@ class ChoicesLadder(Ladder):
         padding, tokens = totals.positions - totals.real_positions, batch.axes.placements[IDS,].positions()[0]
         totals.rows, totals.real_positions, totals.positions = len(batch), tokens, tokens + padding
         totals.windowed_rows = int((batch.axes.lengths(((IDS,), 1)) > window[0]).sum()) if window else 0
-        totals.note_choices(batch.row_ids, scores, objective.answers(batch.batch), objective.characters(batch.batch))
+        answers = objective.answers(batch.batch), objective.characters(batch.batch)
+        right = totals.note_choices(batch.row_ids, scores, *answers)
+        chunk.columns |= {RIGHT: side_by_side(*right)} if self._choices.options.may_compare else {}
         chunk.notes[TOTALS] = totals.to_json()
         return Rows(chunk, {}, is_coarse=any(part.is_coarse for part in parts))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,9 @@ from batchloom.batching.names import IDS, LABEL_ALIASES, LABELS, MASK
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.batching.placement import round_up
 from batchloom.batching.reading import ARROW_TABLES, Rows, as_objects, own_copy
+from batchloom.batching.row_hashes import hash_fields
 from batchloom.core.errors import BatchError
+from batchloom.core.layout import Array
 from batchloom.core.tree import Path, is_under, name_of, walk
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.plan import Budget
@@ -43,10 +45,13 @@ class Preparer:
     Args:
         carry: The input fields whose values the results carry along.
         read: The fields that the step reads, if known. It does not matter how the others' tensors round them.
+        hashes: Whether the batches have a hash of each row's fields.
     """
 
-    def __init__(self, collator: CollatorInfo, carry: Collection[str], read: Set[str] = frozenset()) -> None:
-        self._read = read
+    def __init__(
+        self, collator: CollatorInfo, carry: Collection[str], read: Set[str] = frozenset(), hashes: bool = False
+    ) -> None:
+        self._read, self._hashes = read, hashes
         self.collator, self._carry, self._collate = collator, carry, CollateWithIds(collator.collate)
 
     def __call__(self, fetched: Fetched) -> PreparedBatch | None:
@@ -74,7 +79,8 @@ class Preparer:
             for known in {path, renamed}:
                 if any(is_under(known, name) for name in self._carry):
                     carried[known] = as_objects(values) if name_of(path) in batch.meta else as_given(values)
-        return PreparedBatch(batch, carried, may_cut=self.may_cut(batch)).coming_from(origin)
+        hashes = hash_fields(fetched.rows) if self._hashes else {}
+        return PreparedBatch(batch, carried, may_cut=self.may_cut(batch), hashes=hashes).coming_from(origin)
 
     def collate(self, fetched: Fetched) -> tuple[Batch, dict[Path, Any]]:
         """The collator's batch, and the rows' own columns if they are needed."""
@@ -133,6 +139,7 @@ class PreparedBatch:
 
     Attributes:
         carried: Input values that the results carry along, as the rows had them.
+        hashes: A number for each row's value in each input field.
         may_cut: Whether some of the rows can be taken out of `batch`. If not, they are collated again.
         failure: What another collator raised, in place of a batch.
         rounded: The same rows as the collator pads them, for a model that fails on them without that padding.
@@ -154,6 +161,7 @@ class PreparedBatch:
     may_share: bool = True
     is_alone: bool = False
     is_checked: bool = False
+    hashes: dict[str, Array] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.batch.num_rows
@@ -196,6 +204,7 @@ class PreparedBatch:
             carried = {path: take_cells(cells, positions) for path, cells in self.carried.items()}
             origin = None if self.origin is None else self.origin.only(positions)
             part = PreparedBatch((self.rounded or self).batch.select(positions), carried).coming_from(origin)
+        part.hashes = {name: own[positions] for name, own in self.hashes.items()}
         part.is_checked = self.is_checked
         return part
 

@@ -151,6 +151,7 @@ def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
         "step": {"Generate": step.settings()} if isinstance(step, Generate) else None,
         "predictions": options.predictions,
         "targets": options.targets,
+        "queries": options.queries,
         "adapters": _adapters(executor.model.model),
         "command": _COMMAND.get(),
     }

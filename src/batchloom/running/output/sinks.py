@@ -16,12 +16,14 @@ from batchloom.core.layout import Bools
 from batchloom.core.tree import nest
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.results import wire
-from batchloom.results.chunk import PREDICTIONS, Chunk, Contents, cell_bytes, is_hidden
+from batchloom.results.chunk import PREDICTIONS, SCORES, Chunk, Contents, cell_bytes, is_hidden
 from batchloom.results.keeper import Keeper
 from batchloom.results.manifest import Manifest
+from batchloom.results.record import Record
 from batchloom.results.results import Results
 from batchloom.results.scoring.metric_inputs import Scores
 from batchloom.results.scoring.metrics import Metrics
+from batchloom.results.scoring.row_scores import HELD_BYTES, RowScores, bytes_to_hold
 from batchloom.results.shard import Shard, batches_in, temporary_file
 from batchloom.results.store import Store, is_taken_over, take_over
 from batchloom.results.writer import ShardWriter, cannot_write
@@ -75,9 +77,12 @@ class Sink:
         pass
 
 
-def _results(contents: Contents, totals: Totals, metrics: Metrics) -> tuple[Results, Totals]:
+def _results(
+    contents: Contents, totals: Totals, metrics: Metrics, rows: RowScores | None = None
+) -> tuple[Results, Totals]:
     results = Results(contents)
     results.metrics.update(totals.metrics())
+    results.record = Record.of_run(metrics.given, rows)
     metrics.finish(results)
     return results, totals
 
@@ -87,6 +92,7 @@ class InMemory(Sink):
         self._metrics, self._keeper, self._totals, self.passes_rows_on = metrics, keeper, Totals(), passes_rows_on
         self._lockstep, self._unsent, self._own_rows = lockstep, deque[Chunk](), 0
         self._merges = lockstep.ranks.size > 1 and metrics.merge
+        self._rows, self._room = RowScores(), HELD_BYTES / lockstep.ranks.size
 
     def add(self, chunk: Chunk) -> None:
         self._own_rows += len(chunk.row_ids)
@@ -111,29 +117,35 @@ class InMemory(Sink):
                     self._take(chunk)
 
     def _scored(self, chunk: Chunk) -> Chunk:
-        """Feed the metrics, and leave out what only they need."""
-        if "scores" in chunk.notes:
-            self._metrics.update(Scores.read(chunk.columns, chunk.notes))
-        kept = {path: cells for path, cells in chunk.columns.items() if not is_hidden(path)}
-        return Chunk(chunk.row_ids, kept, {TOTALS: chunk.notes[TOTALS]})
+        """Feed this rank's metrics. Their inputs go on to the other ranks only while they are small enough to hold."""
+        if "scores" not in chunk.notes:
+            return chunk
+        self._metrics.update(Scores.read(chunk.columns, chunk.notes))
+        self._room -= bytes_to_hold(chunk)
+        sent = {path: cells for path, cells in chunk.columns.items() if self._room >= 0 or path not in SCORES}
+        return Chunk(chunk.row_ids, sent, chunk.notes)
 
     def _take(self, chunk: Chunk) -> None:
         self._totals.add(chunk.notes[TOTALS])
-        if kept := self._scored(chunk).columns:
+        if "scores" in chunk.notes and not self._merges:
+            self._metrics.update(Scores.read(chunk.columns, chunk.notes))
+        if not self.passes_rows_on:
+            self._rows.add(chunk)
+        if kept := {path: cells for path, cells in chunk.columns.items() if not is_hidden(path)}:
             self._keeper.add(Chunk(chunk.row_ids, kept))
 
     def discard(self, batching: str) -> int:
         self._unsent.clear()
         if not self.passes_rows_on:
             self._keeper.discard()
-            self._metrics, self._totals = self._metrics.fresh(), Totals()
+            self._metrics, self._totals, self._rows = self._metrics.fresh(), Totals(), RowScores()
         rows, self._own_rows = self._own_rows, 0
         return rows
 
     def collect(self) -> tuple[Results, Totals]:
         if self._merges:
             self._metrics.join(self._lockstep.share, self._lockstep.ranks.rank)
-        return _results(self._keeper.contents(self._totals.rows), self._totals, self._metrics)
+        return _results(self._keeper.contents(self._totals.rows), self._totals, self._metrics, self._rows)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
@@ -325,16 +337,17 @@ class OnDisk(Sink):
                     first_row = int(shard.row_ids[start:stop].min())
                     scored.append((first_row, shard, start, stop, {"scores": notes["scores"]}))
         for _, shard, start, stop, notes in sorted(scored, key=lambda batch: batch[0]):
-            stored = ((path, cells) for path, cells in shard.columns.items() if is_hidden(path))
+            stored = ((path, cells) for path, cells in shard.columns.items() if path in SCORES)
             self._metrics.update(Scores.read({path: cells.load(start, stop) for path, cells in stored}, notes))
         self._contents = Contents.of(self.shards, totals.rows)
         return _results(self._contents, totals, self._metrics)
 
     def finish(self, results: Results) -> None:
         results.stats["resumed_rows"] = self.resumed_rows
+        results.record.fingerprint = self._manifest.fingerprint
         if self._store is not None:
             with self._writing():
-                self._store.finish(self.shards, self._contents, results.metrics, results.stats)
+                self._store.finish(self.shards, self._contents, results.metrics, results.stats, results.record.about)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:

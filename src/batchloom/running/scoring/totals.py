@@ -78,17 +78,23 @@ class Totals:
     def note_unscored(self, row_ids: list[int]) -> None:
         self.unscored_rows, self.first_unscored_rows = len(row_ids), sorted(row_ids)[:_ROWS_NAMED]
 
-    def note_choices(self, row_ids: list[int], scores: Array, labels: Ints, lengths: list[list[int] | None]) -> None:
-        """`scores` is padded with minus infinity, and a row without a label has -1."""
-        broken = np.compress(np.isnan(scores).any(1), row_ids).tolist()
+    def note_choices(self, row_ids: list[int], scores: Array, labels: Ints, lengths: list[list[int] | None]) -> Array:
+        """`scores` is padded with minus infinity, and a row without a label has -1.
+
+        Gives whether each row is right, plainly and by character: 1, 0, NaN, or -1 where it is not scored.
+        """
+        is_broken = np.isnan(scores).any(1)
+        broken = np.compress(is_broken, row_ids).tolist()
         self.nonfinite_rows, self.first_nonfinite_rows = len(broken), sorted(broken)[:_ROWS_NAMED]
         self.log_prob_sum = float(scores[np.isfinite(scores)].sum())
-        self.labelled, self.right = int((labels >= 0).sum()), int((scores.argmax(1) == labels).sum())
-        for own, label, characters in zip(scores, labels, lengths, strict=True):
+        right = np.stack([np.where(labels >= 0, scores.argmax(1) == labels, -1.0), np.full(len(labels), -1.0)])
+        for row, (own, label, characters) in enumerate(zip(scores, labels, lengths, strict=True)):
             if label >= 0 and characters is not None:
-                self.labelled_with_text += 1
                 with np.errstate(divide="ignore", invalid="ignore"):
-                    self.right_by_character += int((own[: len(characters)] / characters).argmax() == label)
+                    right[1, row] = (own[: len(characters)] / characters).argmax() == label
+        self.labelled, self.labelled_with_text = (right >= 0).sum(1).tolist()
+        self.right, self.right_by_character = (right > 0).sum(1).tolist()
+        return np.where(is_broken, np.nan, right)
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value}
