@@ -10,7 +10,7 @@ import torch
 from pyarrow import parquet
 
 import batchloom as bl
-from batchloom.results import opening
+from batchloom.results import opening, reader
 from tests.support import plain
 
 ROWS = [{"input_ids": list(range(5, 5 + n)), "name": f"r{n}"} for n in (3, 1, 4, 2)]

@@ -33,7 +33,7 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 def take_spans(flat: Array, offsets: Ints, indices: Ints) -> Array:
     """A copy of `flat[offsets[i] : offsets[i + 1]]` for each of the indices, joined."""
     starts, stops = offsets[indices], offsets[indices + 1]
-    if len(flat) > _SLICED_FROM * len(offsets) and len(indices):
+    if (stops - starts).sum() > _SLICED_FROM * len(indices):
         return np.concatenate([flat[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
     return flat[ranges(starts, stops - starts)]
 
@@ -125,7 +125,7 @@ class Layout:
             nodes = ranges(offsets_of(lengths)[nodes], levels[-1])
         return Layout.from_levels(len(indices), levels)
 
-    def clip(self, axis: int, limit: int) -> Layout:
+    def clip(self, axis: int, limit: int, left: bool = False) -> Layout:
         """This layout with one axis cut to at most `limit`."""
         if self.levels is None:
             shapes = self.shapes.copy()
@@ -134,7 +134,7 @@ class Layout:
         levels, nodes = [], np.arange(len(self))
         for depth, lengths in enumerate(self.levels):
             levels.append(np.minimum(lengths[nodes], limit) if depth == axis else lengths[nodes])
-            nodes = ranges(offsets_of(lengths)[nodes], levels[-1])
+            nodes = ranges(offsets_of(lengths)[nodes] + left * (lengths[nodes] - levels[-1]), levels[-1])
         return Layout.from_levels(len(self), levels)
 
     def padded_depth(self, widths: Sequence[int]) -> int:
