@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from batchloom.cli.tasks.answers import Grader, majority, number_in, pass_at, usual_ks
+from batchloom.cli.tasks.answers import Grader, majority, number_in, usual_ks
+from batchloom.results.scoring.tasks import pass_at
 
 
 @pytest.mark.parametrize(

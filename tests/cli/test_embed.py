@@ -105,3 +105,18 @@ def test_another_pooling_does_not_resume(plain, tmp_path):
     command = ["predict", plain[0], write_texts(tmp_path), "--out", tmp_path / "out"]
     assert [figures(*command)["resumed_rows"] for _ in range(2)] == [0, 8]
     assert "holds another evaluation" in run(*command, "--pooling", "cls").stderr
+
+
+@pytest.mark.parametrize(
+    ("prompt", "wrap"),
+    [("ask ", "ask {}"), ("ask {text} so", "ask {} so"), ("{title} {text}", "hi {}"), ("passage", "doc {}")],
+)
+def test_a_prompt_is_a_prefix_a_template_or_one_of_the_models(tmp_path, prompt, wrap):
+    saved = save(tmp_path, "bert", "")
+    prompts = {"prompts": {"query": "q ", "passage": "doc "}, "default_prompt_name": "query"}
+    describe(tmp_path, {"Pooling": {"pooling_mode": "mean"}}, config_sentence_transformers=prompts)
+    data = write_rows(tmp_path, [{"text": text, "title": "hi"} for text in TEXTS])
+    figures("predict", tmp_path, data, "--out", tmp_path / "out", "--prompt", prompt)
+    assert run("export", tmp_path / "out", tmp_path / "vectors.npy").exit_code == 0
+    expected = torch.stack([row.mean(0) for row in states(saved, map(wrap.format, TEXTS))])
+    assert_close(torch.from_numpy(np.load(tmp_path / "vectors.npy")), expected)

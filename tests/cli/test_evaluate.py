@@ -104,7 +104,7 @@ def test_long_rows_are_cut_aloud(saved, tmp_path):
 
 def test_the_table_has_every_figure(saved, tmp_path):
     lines = run(saved[0], write(tmp_path)).stdout.splitlines()
-    assert [line.rsplit(None, 1)[0] for line in lines] == ["rows", "accuracy", "f1", "loss", "rows a second", "padding"]
+    assert [line.split("  ")[0] for line in lines] == ["rows", "accuracy", "f1", "loss", "rows a second", "padding"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from batchloom.cli.tasks.answers import answer_in
-from batchloom.cli.tasks.generate import rouge_scores
+from batchloom.results.scoring.texts import rouge_scores
 from tests.cli.commands import TEXTS, figures, predicted, run, save, write_rows, write_texts
 from tests.cli.references import answer, text_scores
 from tests.support import POSITIONS, word_tokenizer

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as tf
 
-from batchloom.cli.tasks.tag import mentions
+from batchloom.results.scoring.entities import mentions
 from tests.cli.commands import figures, predicted, run, save, write_rows, write_table, write_texts
 from tests.cli.references import entity_scores, spans, word_tags
 from tests.support import POSITIONS, in_windows

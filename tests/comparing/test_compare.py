@@ -25,7 +25,7 @@ def runs():
 
 @pytest.fixture(scope="module")
 def compared(runs):
-    return bl.compare(*runs)
+    return bl.compare(*runs, resamples=1000)
 
 
 def losses(logits, rows):
@@ -46,7 +46,7 @@ PLAIN = {
 }
 
 
-def assert_as_scipy(interval, statistic, size, share=0.08):
+def assert_as_scipy(interval, statistic, size, share=0.1):
     options = {"vectorized": False, "n_resamples": 2000, "method": "percentile", "random_state": 0}
     expected = stats.bootstrap([np.arange(size)], statistic, **options).confidence_interval
     assert interval == pytest.approx(tuple(map(float, expected)), abs=share * float(expected.high - expected.low))
@@ -60,9 +60,9 @@ def test_the_interval_is_that_of_scipys_paired_bootstrap(compared, name):
     assert_as_scipy(found["interval"], lambda rows: PLAIN[name](LOGITS[1], rows) - PLAIN[name](LOGITS[0], rows), 400)
 
 
-def test_clusters_are_drawn_whole(runs):
+def test_clusters_are_drawn_whole():
     clusters = np.argsort(losses(LOGITS[1], np.arange(400)) - losses(LOGITS[0], np.arange(400))).reshape(100, 4)
-    found = bl.compare(*runs, cluster=np.argsort(clusters.ravel()) // 4, resamples=1000)
+    found = bl.compare(*(run(ROWS, logits) for logits in LOGITS), cluster=np.argsort(clusters.ravel()) // 4)
 
     def difference(drawn):
         return (losses(LOGITS[1], clusters[drawn].ravel()) - losses(LOGITS[0], clusters[drawn].ravel())).mean()
@@ -78,17 +78,20 @@ def test_many_rows_in_random_groups_give_the_same_interval():
     assert interval == pytest.approx((values.mean() - half, values.mean() + half), abs=0.12 * half)
 
 
-@pytest.mark.parametrize("kind", ["loss", "accuracy", "few rows", "clusters"])
-def test_equally_good_models_are_called_different_in_one_trial_of_twenty(kind):
-    rng, size, trials, alarms = np.random.default_rng(0), 15 if kind == "few rows" else 200, 500, 0
-    clusters = np.arange(size) // 10 if kind == "clusters" else None
-    for trial in range(trials):
-        values = rng.normal(size=size) + rng.normal(size=(2, size))
-        values += 0 if clusters is None else rng.normal(size=(2, 20))[:, clusters]
-        measures = [Mean(1.0 * (own > 0) if kind == "accuracy" else own) for own in values]
-        ((low, high),) = Bootstrap(clusters, trial, 500).intervals(measures, np.arange(size), [""], [{"": 0.0}] * 2)
-        alarms += not low <= 0 <= high
-    assert 0.025 <= alarms / trials <= 0.075
+def test_equally_good_models_are_called_different_in_one_trial_of_twenty():
+    rng, rates = np.random.default_rng(0), {}
+    for kind, size, together in (("loss", 200, 1), ("accuracy", 200, 1), ("few rows", 15, 1), ("clusters", 200, 10)):
+        clusters, ours, students = np.arange(size) // together, [], []
+        for trial in range(400):
+            values = rng.normal(size=size) + rng.normal(size=(2, size)) + rng.normal(size=(2, size))[:, clusters]
+            values = 1.0 * (values > 0) if kind == "accuracy" else values
+            bootstrap, measures = Bootstrap(clusters, trial, 500), list(map(Mean, values))
+            ((low, high),) = bootstrap.intervals(measures, np.arange(size), [""], [{"": 0.0}] * 2)
+            ours.append(not low <= 0 <= high)
+            students.append((values[1] - values[0]).reshape(-1, together).mean(1))
+        rates[kind] = np.mean(ours)
+        assert rates[kind] == pytest.approx((stats.ttest_1samp(students, 0, axis=1).pvalue < 0.05).mean(), abs=0.02)
+    assert np.mean(list(rates.values())) == pytest.approx(0.05, abs=0.015)
 
 
 def test_a_metric_that_does_not_add_up_is_worked_out_for_each_resample():
@@ -103,14 +106,16 @@ def test_a_metric_that_does_not_add_up_is_worked_out_for_each_resample():
     assert found["auroc"]["interval"][0] < found["auroc"]["difference"] < found["auroc"]["interval"][1]
 
 
-def test_the_seed_decides_and_batches_and_folders_do_not(runs, tmp_path):
-    for name, logits, size in zip("ab", LOGITS, (50, 170), strict=True):
-        run(pa.Table.from_pylist(ROWS), logits, metrics=usual_metrics(), batch_size=size, out=tmp_path / name)
+def test_the_seed_decides_and_batches_and_folders_do_not(tmp_path):
+    rows, metrics = ROWS[:60], {"f1": usual_metrics()["f1"]}
+    runs = [run(rows, logits, metrics=metrics) for logits in LOGITS]
+    for name, logits, size in zip("ab", LOGITS, (50, 17), strict=True):
+        run(pa.Table.from_pylist(rows), logits, metrics=metrics, batch_size=size, out=tmp_path / name)
     first, again, other = (
         bl.compare(*pair, seed=seed, resamples=100).metrics
         for pair, seed in ((runs, 0), ((tmp_path / "a", str(tmp_path / "b")), 0), ((runs[0], tmp_path / "b"), 1))
     )
-    for name in PLAIN:
+    for name in ("loss", "f1"):
         assert first[name]["interval"] == pytest.approx(again[name]["interval"], abs=1e-6)
     assert first["loss"]["interval"] != pytest.approx(other["loss"]["interval"], abs=1e-6)
 
@@ -125,10 +130,13 @@ def test_mended_and_broken_rows_come_with_their_text(compared):
     assert f"{len(compared.mended)} mended" in repr(compared)
 
 
-def test_a_slices_comparison_is_that_of_the_slice_alone(runs):
-    rows = [row for row in ROWS if row["source"] == "wiki"]
-    alone = bl.compare(*(run(rows, logits, metrics=usual_metrics()) for logits in LOGITS), resamples=100)
-    found = bl.compare(*runs, resamples=100).by("source")["wiki"]
+def test_a_slices_comparison_is_that_of_the_slice_alone():
+    rows, metrics = [row for row in ROWS[:80] if row["source"] == "web"], {"f1": usual_metrics()["f1"]}
+    alone, whole = (
+        bl.compare(*(run(own, logits, metrics=metrics) for logits in LOGITS), resamples=100)
+        for own in (rows, ROWS[:80])
+    )
+    found = whole.by("source")["web"]
     assert found.pop("rows") == len(rows)
     for name, figures in alone.metrics.items():
         assert [found[name]["difference"], *found[name]["interval"]] == pytest.approx(

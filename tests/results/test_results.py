@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from pyarrow import parquet
@@ -219,3 +220,15 @@ def test_a_column_of_mixed_types_is_exported_as_json_and_nan_is_reported(evaluat
 def test_an_export_that_cannot_be_written_is_refused(results, tmp_path, name):
     with pytest.raises(bl.BatchError, match="rows"):
         results.export(tmp_path / name)
+
+
+def test_one_column_of_equal_shapes_is_exported_as_npy(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_BLOCK_ROWS", 3)
+    halves = lambda _, batch: {"ids": batch["input_ids"], "sums": batch["input_ids"].sum(1)[:, None].bfloat16() / 2}  # noqa: E731
+    results, file = evaluate(ROWS, halves, ["ids", "sums", "name"]), tmp_path / "a.npy"
+    results.export(file)
+    assert (np.load(file).dtype, np.load(file).tolist()) == ("float32", [[sum(row["input_ids"]) / 2] for row in ROWS])
+    for column, message in (("ids", "dataset row 1: .*one shape"), ("name", "array of numbers"), ("x", "not kept")):
+        with pytest.raises(bl.BatchError, match=message):
+            results.export(file, column)
+    assert np.load(file).shape == (4, 1)

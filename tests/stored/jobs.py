@@ -145,7 +145,7 @@ def save_mismeasured():
 
 if __name__ == "__main__":
     save_mismeasured()
-    for name in ("finished", *HALF_FINISHED):
+    for name in ("finished", "finished-command", *HALF_FINISHED):
         shutil.rmtree(FOLDER / name, ignore_errors=True)
     for seed, name in enumerate(("pooler", "teacher")):
         torch.manual_seed(seed)
@@ -156,6 +156,7 @@ if __name__ == "__main__":
     (FOLDER / "reviews.jsonl").write_text("".join(json.dumps(row) + "\n" for row in reviews))
 
     classify(FOLDER / "finished")
+    command(FOLDER / "finished-command")
     for name, job in HALF_FINISHED.items():
         with _interrupted({"half-teacher": 12, "half-generate": 18}.get(name, 7)):
             job(FOLDER / name)

@@ -6,9 +6,9 @@ They are no part of the run. So a command can score stored answers in another wa
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +27,30 @@ from batchloom.results.store import take_over
 Derive = Callable[[dict[str, Any]], dict[str, Any]]
 
 
-def amend(folder: Path, names: Collection[str], derive: Derive, score: Callable[[Results], dict[str, Any]]) -> Results:
-    """Replace the columns in `names` by what `derive` makes of each row. They and the metrics change in one step."""
+@dataclass(frozen=True)
+class Additions:
+    """`derive` makes the columns in `derived` from a stored row. `given` has a value for each row, by name."""
+
+    derived: Collection[str]
+    derive: Derive
+    given: Mapping[str, Sequence[Any]]
+
+    def columns_for(self, shard: Shard) -> dict[str, list[Any]]:
+        stored, places = shard.columns.items(), range(len(shard.row_ids) if self.derived else 1)
+        rows = [self.derive(nest((path, cells[at]) for path, cells in stored)) for at in places]
+        given = {name: [values[row] for row in shard.row_ids.tolist()] for name, values in self.given.items()}
+        return {name: [row[name] for row in rows] for name in rows[0]} | given
+
+
+def amend(folder: Path, additions: Additions, score: Callable[[Results], dict[str, Any]]) -> Results:
+    """Add these columns, or replace them. They and the metrics change in one step."""
     try:
         with ExitStack() as held:
             held.callback(WriterLock(folder).release)
             metrics, manifest = score(Results.open(folder)), Manifest.read(folder)
             shards = [Shard(folder / name) for name in manifest.shards]
-            if not all(_amended(shard, names, derive, shard.run).equals(shard.table) for shard in shards):
-                manifest = _rewritten(folder, manifest, shards, names, derive)
+            if not all(_amended(shard, additions, shard.run).equals(shard.table) for shard in shards):
+                manifest = _rewritten(folder, manifest, shards, additions)
             take_over(folder, replace(manifest, metrics=manifest.metrics | metrics))
             return Results.open(folder)
     except OSError as error:
@@ -45,12 +60,12 @@ def amend(folder: Path, names: Collection[str], derive: Derive, score: Callable[
         ) from None
 
 
-def _rewritten(folder: Path, old: Manifest, shards: list[Shard], names: Collection[str], derive: Derive) -> Manifest:
+def _rewritten(folder: Path, old: Manifest, shards: list[Shard], additions: Additions) -> Manifest:
     """Shards never change, so these are a new run's. Their order and their rows' stay, and so does the index."""
     run, files = uuid.uuid4().hex, list[Path]()
     try:
         for number, shard in enumerate(shards):
-            files.append(write_table(folder, f"shard-{number:06d}", _amended(shard, names, derive, run)))
+            files.append(write_table(folder, f"shard-{number:06d}", _amended(shard, additions, run)))
     except BaseException:
         for file in files:
             file.unlink()
@@ -60,12 +75,12 @@ def _rewritten(folder: Path, old: Manifest, shards: list[Shard], names: Collecti
     return replace(old, run=run, shards=sizes, paths=list(map(path_to_json, paths)), replaces=list(old.shards))
 
 
-def _amended(shard: Shard, names: Collection[str], derive: Derive, run: str) -> pa.RecordBatch:
-    table, columns = shard.table, shard.columns.items()
-    rows = [derive(nest((path, cells[at]) for path, cells in columns)) for at in range(len(table))]
-    pairs = [pair for pair in zip(table.schema, table.columns, strict=True) if pair[0].name not in names]
-    for name in rows[0]:
-        kind, part = make_storable([row[name] for row in rows])
+def _amended(shard: Shard, additions: Additions, run: str) -> pa.RecordBatch:
+    table, columns = shard.table, additions.columns_for(shard)
+    replaced = {*additions.derived, *columns}
+    pairs = [pair for pair in zip(table.schema, table.columns, strict=True) if pair[0].name not in replaced]
+    for name, values in columns.items():
+        kind, part = make_storable(values)
         pairs += to_arrow((name,), kind, [part])
     schema = pa.schema([field for field, _ in pairs], metadata={**table.schema.metadata, b"run": run})
     return pa.record_batch([array for _, array in pairs], schema=schema)

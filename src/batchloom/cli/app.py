@@ -12,7 +12,7 @@ from batchloom.cli.data.options import Dialect, with_dialect
 from batchloom.cli.exits import BAD_DATA, plain_errors
 from batchloom.cli.flags import with_flags
 from batchloom.cli.help import Command, Group, examples
-from batchloom.cli.options import CheckOptions, Options, flag_of
+from batchloom.cli.options import By, CheckOptions, Cluster, CompareOptions, Options, flag_of
 from batchloom.cli.terminal import note, print_json
 from batchloom.core.errors import BatchError
 
@@ -27,7 +27,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
     epilog=examples(
-        "demo", "evaluate MODEL reviews.csv", "predict MODEL new.csv --out runs/a", "export runs/a predictions.csv"
+        "demo",
+        "evaluate MODEL reviews.csv",
+        "compare runs/a runs/b",
+        "predict MODEL new.csv --out runs/a",
+        "export runs/a predictions.csv",
     ),
 )
 
@@ -59,6 +63,7 @@ def batchloom(
     cls=Command,
     epilog=examples(
         "evaluate MODEL reviews.csv --text review --label stars --report run.html",
+        "evaluate MODEL reviews.csv --by source --out runs/a",
         "evaluate dslim/bert-base-NER dev.conll --label-map person=PER",
         "evaluate distilbert/distilgpt2 book.txt --json",
         r"evaluate MODEL quiz.jsonl --task choice --prompt 'Q: {question}\nA:' --shots 5",
@@ -74,13 +79,15 @@ def evaluate(
     options: Options,
     dialect: Dialect,
     out: Annotated[Path | None, _OUT] = None,
+    by: By = None,
+    cluster: Cluster = None,
     report: Page = None,
     as_json: Json = False,
 ) -> None:
     """Score a model on your data."""
     if options.keep and out is None:
         raise typer.BadParameter("kept outputs need a folder. Add --out.", param_hint="--keep")
-    _run(model, data, options, dialect, True, out, report, as_json)
+    _run(model, data, options, dialect, True, out, report, as_json, by, cluster)
 
 
 @app.command(
@@ -111,6 +118,8 @@ def _run(
     out: Path | None,
     report: Path | None,
     as_json: bool,
+    by: str | None = None,
+    cluster: str | None = None,
 ) -> None:
     with plain_errors(), outputs.saying_how_to_resume(out, options.overwrite):
         from batchloom.cli.data.sources import open_table
@@ -121,22 +130,47 @@ def _run(
         table = open_table(data, dialect)
 
         from batchloom.cli.job import run_job
+        from batchloom.cli.slices import Grouping
         from batchloom.cli.tasks.base import Setup
 
-        run_job(Setup(checkpoint, table, options, scores, dialect), out, report, as_json)
+        run_job(Setup(checkpoint, table, options, scores, dialect), Grouping(table, by, cluster), out, report, as_json)
 
 
-@app.command(cls=Command, epilog=examples("export runs/a predictions.csv", "export vectors vectors.parquet"))
+@app.command(
+    cls=Command,
+    epilog=examples(
+        "compare runs/a runs/b", "compare runs/a runs/b --by source --cluster document --report comparison.html"
+    ),
+)
+@with_flags("options", CompareOptions)
+def compare(
+    a: Annotated[Path, typer.Argument(metavar="A", help="What evaluate --out wrote.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The same, of another model or other settings.")],
+    options: CompareOptions,
+    report: Page = None,
+    as_json: Json = False,
+) -> None:
+    """Tell whether two runs on the same rows really differ, and where."""
+    with plain_errors():
+        outputs.require_writable(None, report)
+
+        from batchloom.cli.compare import run_compare
+
+        run_compare(a, b, options, report, as_json)
+
+
+@app.command(cls=Command, epilog=examples("export runs/a predictions.csv", "export vectors vectors.npy"))
 def export(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="What --out wrote.")],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl or .csv file to write.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A .parquet, .jsonl, .csv or .npy file to write.")],
+    column: Annotated[str | None, typer.Option(metavar="NAME", help="Write only this column.")] = None,
     partial: Annotated[bool, typer.Option("--partial", help="Take the finished rows of an unfinished run.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE if it is there.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows, metrics and columns as JSON.")] = False,
 ) -> None:
     """Write a results folder as one table, in the order of the input."""
     with plain_errors():
-        summary = outputs.export(folder, file, partial, overwrite)
+        summary = outputs.export(folder, file, column, partial, overwrite)
         if as_json:
             print_json(summary)
 

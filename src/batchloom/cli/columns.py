@@ -17,6 +17,8 @@ from batchloom.core.errors import BatchError
 
 USUAL_LABELS = ("label", "labels", "target", "class", "sentiment", "category", "gold_label")
 SCORES = ("score", "similarity", "similarity_score", "rating")
+RELEVANCES = (*USUAL_LABELS, "relevance", "relevant", "is_relevant", "rel", *SCORES)
+_QUERIES = ("query_id", "qid", "question_id", "query", "question")
 TEXTS = ("text", "sentence", "text_a", "review", "content", "tweet", "comment", "document")
 WORDS = ("tokens", "words")
 TAGS = ("tags", "ner_tags", "labels", "label", "ner")
@@ -29,6 +31,7 @@ _PAIRS = (
     ("text1", "text2"),
     ("question", "sentence"),
     *((asked, found) for asked in ("query", "question") for found in ("passage", "text", "document")),
+    *(("query", found) for found in ("doc", "candidate")),
 )
 _ID = re.compile(r"(?i:(.*[\s_.-])?(id|idx|uid|uuid|guid)|index|key)|.*[a-z]I[Dd]")
 _QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?""")
@@ -88,6 +91,11 @@ def usual_tags(table: Table) -> Sequence[str]:
 
 def holds_words(table: Table, column: str) -> bool:
     return bool(table.group_keys) or column.rpartition(".")[2].casefold() in WORDS
+
+
+def query_column(table: Table) -> str | None:
+    """The column that says which query a row belongs to, if one has a usual name. An id comes before a text."""
+    return _first(table, _QUERIES)
 
 
 def id_columns(table: Table) -> list[str]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import typer
@@ -16,23 +17,24 @@ import typer
 from batchloom.batching.collator import Collator
 from batchloom.batching.column import collecting_rounded_fields
 from batchloom.batching.field import Field
-from batchloom.cli.amend import amend
+from batchloom.cli.amend import Additions, amend
 from batchloom.cli.exits import ModelError, OutputError
 from batchloom.cli.pages import write_evaluation_page
-from batchloom.cli.rows import Spool, carried_columns, fill, listing_columns
-from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Row, Setup, Task
+from batchloom.cli.rows import Spool, carried_columns, fill, listing_columns, with_stored_names
+from batchloom.cli.slices import Grouping
+from batchloom.cli.tasks.base import SKIPPED, TRUNCATED, Setup, Task
 from batchloom.cli.tasks.selection import choose_task, make_task
 from batchloom.cli.terminal import is_first_rank, note, print_report
 from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import BatchError
-from batchloom.results.results import Results
+from batchloom.results.results import Results, plain_column, scorecard_of
 from batchloom.running.api import evaluate
 from batchloom.running.output.fingerprint import command_settings
 
 _MEMORY_LIMIT = 32 * 2**20
 
 
-def run_job(setup: Setup, out: Path | None, report: Path | None, as_json: bool) -> None:
+def run_job(setup: Setup, grouping: Grouping, out: Path | None, report: Path | None, as_json: bool) -> None:
     checkpoint, table, options = setup.checkpoint, setup.table, setup.options
     device = choose_device(options.device)
     name = choose_task(setup)
@@ -47,17 +49,22 @@ def run_job(setup: Setup, out: Path | None, report: Path | None, as_json: bool) 
     if out is not None:
         keep = list(dict.fromkeys([*carried, *task.stored, *task.outputs, *keep, *asked]))
     with closing(Spool()) as spool:
-        fill(spool, task, carried)
+        fill(spool, task, carried, grouping)
         settings = command_settings({"task": name, **task.settings()})
         with process_group(device), listing_columns(table, asked), in_command_terms(spool.where), settings:
             results = _run(task, model, spool, [*carried, *task.notes], keep, out)
         if not is_first_rank():
             return
-        if out is not None and task.derived:
-            with in_command_terms():
-                results = amend(out.absolute(), task.derived, task.derive, functools.partial(_score, task, spool))
-        task.conclude(results)
-        summary = {**_summary(task, results), "task": name, "model": checkpoint.name}
+        with in_command_terms():
+            added = with_stored_names(task, (name for name in grouping.values if name not in carried.values()), carried)
+            if out is not None and (task.derived or added):
+                additions = Additions(task.derived, task.derive, {name: grouping.values[added[name]] for name in added})
+                results = amend(out.absolute(), additions, functools.partial(_score, task, spool))
+            task.conclude(results)
+            summary = {**_summary(task, results), "task": name, "model": checkpoint.name}
+            if task.scores:
+                card = scorecard_of(results, measures=task.measures)
+                summary |= grouping.figures(card, summary["metrics"], options.seed)
         summary |= {} if out is None else {"out": str(out), "stored": results.names}
         print_report(summary, as_json)  # First, so that a report that cannot be written does not cost the figures.
         if report is not None:
@@ -98,14 +105,12 @@ def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str]
 
 
 def _score(task: Task, spool: Spool, results: Results) -> dict[str, float]:
-    return task.score(zip(spool, _only(results, task.scored), strict=True)) if task.scores else {}
+    def column(name: str) -> Iterable[Any]:
+        return plain_column(results, name) if name in results.names else (row[name] for row in spool)
 
-
-def _only(results: Results, names: tuple[str, ...]) -> Iterator[Row]:
-    """Each row's values of these names, without reading the large outputs that may be stored beside them."""
-    if set(results.names) <= set(names):  # In memory, where `column` would make a list with a tensor for each row.
-        return iter(results)
-    return (dict(zip(names, values, strict=True)) for values in zip(*map(results.column, names), strict=True))
+    if task.scores and not task.measures:
+        task.measures = task.score(column)
+    return {name: measure.value(np.arange(len(results))) for name, measure in task.measures.items()}
 
 
 def _summary(task: Task, results: Results) -> dict[str, Any]:

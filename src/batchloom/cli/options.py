@@ -30,6 +30,7 @@ GENERATION_FLAGS = (*_PROMPT_FLAGS, *_DECODING_FLAGS, "answer", "numeric")
 
 TASKS = {
     "classify": TaskSpec("a sequence classifier", ("ForSequenceClassification",), ("label_map",)),
+    "rank": TaskSpec("a reranker", ("ForSequenceClassification",), ("query", "cutoff")),
     "tag": TaskSpec("a token classifier", ("ForTokenClassification",), ("label_map", "context", "stride")),
     "masked": TaskSpec(
         "a masked language model",
@@ -43,7 +44,7 @@ TASKS = {
         (*_GENERATING, "ForMultipleChoice"),
         (*_PROMPT_FLAGS, "choices", "label_map"),
     ),
-    "embed": TaskSpec("an encoder", (), ("pooling", "normalize")),
+    "embed": TaskSpec("an encoder", (), ("pooling", "normalize", "prompt")),
 }
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ def _panel(title: str | None) -> Any:
 _main, _running, _language = _panel(None), _panel("Running"), _panel("Tasks causal, masked and tag")
 _prompting, _choosing = _panel("Tasks generate and choice"), _panel("Task choice")
 _generating, _embedding = _panel("Task generate"), _panel("Task embed")
+_ranking = _panel("Task rank")
 _text, _tokens, _padding = _panel("Files of text"), _panel("Files with input_ids"), _panel("Padding")
 
 
@@ -97,13 +99,15 @@ class Options:
     device: Annotated[str | None, _running("Such as cpu or cuda:1. By default a GPU if there is one.", "NAME")] = None
     dtype: Annotated[Precision, _running("float32 (the default), bfloat16 or float16.", "NAME")] = Precision.float32
     trust_remote_code: Annotated[bool, _running("Run the model's own code.", None, "--trust-remote-code")] = False
-    seed: Annotated[int, _running("For masks and for sampling. By default 0.", "N", min=0)] = 0
+    seed: Annotated[int, _running("For masks, sampling and intervals. By default 0.", "N", min=0)] = 0
 
     context: Annotated[int | None, _language("Run longer rows in windows of N tokens.", "N", min=3)] = None
     stride: Annotated[int | None, _language("How far the window moves. By default half of it.", "N", min=1)] = None
     mask_rate: Annotated[float | None, _language("The share to mask. By default 0.15.", "X", min=0, max=1)] = None
 
-    prompt: Annotated[str | None, _prompting("A template that names columns: 'Q: {question} A:'.", "TEXT")] = None
+    prompt: Annotated[str | None, _prompting("A template: 'Q: {question} A:'. For embed, also a prefix.", "TEXT")] = (
+        None
+    )
     chat: Annotated[bool | None, _prompting("Use the chat template, as generate does by default.")] = None
     system: Annotated[str | None, _prompting("A system message for the chat template.", "TEXT")] = None
     shots: Annotated[int | None, _prompting("Put N solved examples before each prompt.", "N", min=0)] = None
@@ -121,6 +125,9 @@ class Options:
     numeric: Annotated[bool | None, _generating("Compare each text's final number.", None, "--numeric")] = None
 
     choices: Annotated[list[str] | None, _choosing("The column of choices, or each choice's.", "COLUMN")] = None
+
+    query: Annotated[str | None, _ranking("Rows with the same value here are one query's.", "COLUMN")] = None
+    cutoff: Annotated[list[int] | None, _ranking("Score the top K. By default 10. Repeatable.", "K", min=1)] = None
 
     pooling: Annotated[Pooling | None, _embedding("mean, cls, max, last, or none for each token's.", "HOW")] = None
     normalize: Annotated[bool | None, _embedding("Scale each vector to length 1.")] = None
@@ -150,6 +157,22 @@ class CheckOptions:
 
     batch_size: Annotated[int, _padding("The rows in a fixed batch. By default 32.", "N", min=1)] = 32
     max_tokens: Annotated[int, _padding("The budget of a batch or pack. By default 4096.", "N", min=1)] = 4096
+
+
+By = Annotated[str | None, _main("Give the metrics for each value of this column too.", "COLUMN")]
+Cluster = Annotated[str | None, _main("Intervals draw rows with the same value here together.", "COLUMN")]
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    """The flags of `compare`."""
+
+    by: By = None
+    cluster: Cluster = None
+    same: Annotated[list[str] | None, _main("Only this column need agree between the runs.", "COLUMN")] = None
+    show: Annotated[int | None, _main("List N mended and N broken rows.", "N", min=0)] = None
+    seed: Annotated[int, _main("For the resamples. By default 0.", "N", min=0)] = 0
+    resamples: Annotated[int | None, _main("How many. By default 2,000.", "N", min=100)] = None
 
 
 def flag_of(field: str) -> str:

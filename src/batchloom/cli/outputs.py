@@ -17,7 +17,7 @@ from batchloom.cli.terminal import note
 from batchloom.cli.wording import in_command_terms
 from batchloom.core.errors import count
 
-_FORMATS = (".parquet", ".jsonl", ".csv")
+_FORMATS = (".parquet", ".jsonl", ".csv", ".npy")
 
 
 def require_writable(out: Path | None, report: Path | None) -> None:
@@ -50,7 +50,7 @@ def saying_how_to_resume(out: Path | None, overwrite: bool) -> Iterator[None]:
         raise KeyboardInterrupt(advice) from None
 
 
-def export(folder: Path, file: Path, partial: bool, overwrite: bool) -> dict[str, Any]:
+def export(folder: Path, file: Path, column: str | None, partial: bool, overwrite: bool) -> dict[str, Any]:
     if file.suffix.lower() not in _FORMATS:
         raise typer.BadParameter(f"{file.name!r} must end in one of {', '.join(_FORMATS)}.", param_hint="FILE")
     if os.path.isfile(file) and file.stat().st_size and not overwrite:
@@ -59,6 +59,7 @@ def export(folder: Path, file: Path, partial: bool, overwrite: bool) -> dict[str
 
     with in_command_terms():
         results = Results.open(folder, partial=partial)
-        results.export(file)
-    note(f"wrote {count(len(results), 'row')} to {file}, with {', '.join(['row_id', *results.names])}")
+        results.export(file, column)
+    columns = f", with {', '.join(['row_id', *([column] if column else results.names)])}"
+    note(f"wrote {count(len(results), 'row')} to {file}{columns * (file.suffix.lower() != '.npy')}")
     return {"rows": len(results), "metrics": results.metrics, "stored": results.names, "file": str(file)}

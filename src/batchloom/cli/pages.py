@@ -22,7 +22,7 @@ from batchloom.cli.report import charts, tables
 from batchloom.cli.report.page import write_report
 from batchloom.cli.rows import Spool
 from batchloom.cli.tasks.base import Task
-from batchloom.cli.terminal import warnings_so_far
+from batchloom.cli.terminal import slice_table, span, warnings_so_far
 from batchloom.results.results import Results
 
 _WORST_ROWS = 12
@@ -39,7 +39,7 @@ def write_evaluation_page(
     for index, (row, result) in enumerate(zip(spool, results, strict=True) if task.scores else ()):
         losses[index], weights[index] = result.get("loss", np.nan), result.get("loss_weight", 1)
         if weights[index] or "prediction" in result:
-            badness, details = task.judge(row, result)
+            badness, details = task.judge(row, {"row_id": index, **result})
             entry = (math.inf if math.isnan(badness) else badness, -index, details)
             (heapq.heappush if len(worst) < _WORST_ROWS else heapq.heappushpop)(worst, entry)
     quoted = []
@@ -49,8 +49,11 @@ def write_evaluation_page(
         quoted.append(tables.WorstRow(spool.where(-place), text, details))
     facts = {"Model": summary["model"], "Data": task.table.name, "Task": summary["task"], "Rows": summary["rows"]}
     by_token = weights if "loss_weight" in task.scored else None
+    intervals = summary.get("intervals", {})
+    header, *slices = slice_table(summary) if "by" in summary and summary["metrics"] else [[]]
     sections = [
-        tables.metrics(summary["metrics"]),
+        tables.metrics(summary["metrics"], {name: f"95%: {span(own)}" for name, own in intervals.items() if own}),
+        tables.table(f"By {header[0]}", header, slices, numbers_from=1) if slices else None,
         tables.notes(warnings_so_far()),
         *task.sections(),
         charts.loss_by_length(lengths, losses, by_token) if np.isfinite(losses).any() else None,

@@ -6,7 +6,7 @@ import difflib
 import pickle
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from batchloom.cli.columns import id_columns
 from batchloom.cli.data.table import Block, Table
 from batchloom.cli.exits import OutputError
+from batchloom.cli.slices import Grouping
 from batchloom.cli.tasks.base import INPUT_NAMES, Task
 from batchloom.cli.terminal import is_first_rank
 from batchloom.core.errors import BatchError
@@ -73,9 +74,28 @@ class Spool:
         self._file.close()
 
 
+def _taken_names(task: Task) -> set[str]:
+    return {*_MODELS_OWN, *task.outputs, *task.derived, *task.notes}
+
+
+def with_stored_names(task: Task, columns: Iterable[str], earlier: Collection[str] = ()) -> dict[str, str]:
+    """The columns by the names that the results give them, which no output and none of the `earlier` has."""
+    taken, named = _taken_names(task), dict[str, str]()
+    for column in dict.fromkeys(columns):
+        name = column
+        while (
+            name.partition(".")[0] in taken
+            or name in {*named, *earlier}
+            or (name != column and name in task.table.columns)
+        ):
+            name = f"input_{name}"
+        named[name] = column
+    return named
+
+
 def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
     """The columns that the results carry, by the name that they get there; and the outputs that `--keep` names."""
-    table, taken = task.table, {*_MODELS_OWN, *task.outputs, *task.derived, *task.notes}
+    table, taken = task.table, _taken_names(task)
     asked = task.options.keep or []
     kept = [name for name in asked if table.has(name) or table.reaches(name)]
     # Only a run shows all of a model's outputs, but a typo in a column's name need not wait for one.
@@ -84,14 +104,8 @@ def carried_columns(task: Task) -> tuple[dict[str, str], list[str]]:
         if name not in kept and root not in taken and difflib.get_close_matches(root, table.columns, cutoff=0.7):
             table.named(name, "--keep")
     label = [task.label] if task.label and not task.scores else []
-    carried = {}
-    for column in dict.fromkeys(
-        [*id_columns(table), *task.quoted_columns(), *label, *(table.named(n, "--keep") for n in kept)]
-    ):
-        name = column
-        while name.partition(".")[0] in taken or name in carried or (name != column and name in table.columns):
-            name = f"input_{name}"
-        carried[name] = column
+    named = (table.named(name, "--keep") for name in kept)
+    carried = with_stored_names(task, [*id_columns(table), *task.quoted_columns(), *label, *named])
     return carried, [name for name in asked if name not in (*kept, *task.derived)]
 
 
@@ -106,7 +120,7 @@ def listing_columns(table: Table, asked: list[str]) -> Iterator[None]:
         raise
 
 
-def fill(spool: Spool, task: Task, carried: dict[str, str]) -> None:
+def fill(spool: Spool, task: Task, carried: dict[str, str], grouping: Grouping) -> None:
     """Every row is read before the model runs, so a mistake in the last one does not cost the run."""
     table, hidden = task.table, None if is_first_rank() else True
     total = min(len(table), task.options.limit or len(table))
@@ -114,12 +128,14 @@ def fill(spool: Spool, task: Task, carried: dict[str, str]) -> None:
         for block in _small_blocks(table, total):
             task.notices.next_block()
             cells = {name: block.column(column) for name, column in carried.items()}
-            for position, row in enumerate(task.encode(block)):
+            for position, row in enumerate(rows := task.encode(block)):
                 if row is not None:
                     row |= {name: values[position] for name, values in cells.items()}
                     spool.append(row, task.length(row), block.where(position))
+            grouping.add(block, [position for position, row in enumerate(rows) if row is not None])
             bar.update(len(block))
     task.warn()
+    grouping.check()
     if not len(spool):
         raise BatchError(f"{table.name} has no row that the model could run on.")
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.core.text import visible
+from batchloom.core.text import aligned, visible
 
 _warnings: list[str] = []
 
@@ -54,7 +54,7 @@ def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(report)
         return
-    lines = {"rows": f"{report['rows']:,}"}
+    lines = {name: f"{report[name]:,}" for name in ("rows", "queries") if name in report}
     lines |= {
         name.replace("_", " "): f"{report[name]:,}" for name in ("skipped_rows", "truncated_rows") if report.get(name)
     }
@@ -68,5 +68,23 @@ def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     width = max(map(len, lines)) + max(map(len, lines.values())) + 2
     styled = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for name, value in lines.items():
-        line = name + value.rjust(width - len(name))
-        print(f"\x1b[1m{line}\x1b[0m" if styled and name in report["metrics"] else line)
+        line, interval = name + value.rjust(width - len(name)), report.get("intervals", {}).get(name)
+        line = f"\x1b[1m{line}\x1b[0m" if styled and name in report["metrics"] else line
+        print(f"{line}  (95%: {span(interval)})" if interval else line)
+    if "by" in report and report["metrics"]:
+        rows = slice_table(report)
+        print("", *aligned(rows, right=range(1, len(rows[0]))), sep="\n")
+
+
+def span(interval: tuple[float, float] | None) -> str:
+    return "none" if interval is None else "{:.4f} to {:.4f}".format(*interval)
+
+
+def slice_table(report: Mapping[str, Any]) -> list[list[str]]:
+    """A header, and a line for each slice. Only the first metric has room for its interval."""
+    first, *others = report["metrics"]
+    rows = [[report["by_column"], "rows", first, "95% interval", *others]]
+    for name, own in report["by"].items():
+        head, *rest = (f"{own[metric]:.4f}" if metric in own else "none" for metric in report["metrics"])
+        rows.append([name, f"{own['rows']:,}", head, span(own["intervals"].get(first)), *rest])
+    return rows

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from batchloom.cli.exits import OutputError, RowError
-from batchloom.cli.options import CheckOptions, Options, flag_of
+from batchloom.cli.options import CheckOptions, CompareOptions, Options, flag_of
 from batchloom.core.errors import BatchError, Wording, dataset_row
 
 if TYPE_CHECKING:  # `--help` imports this module.
@@ -41,7 +41,7 @@ class CommandWording(Wording):
 
 def run_wording(where: Callable[[int], str] | None = None) -> CommandWording:
     """For `evaluate`, `predict` and `export`."""
-    flags = _flags_of(Options) | {"out": "--out"}
+    flags = _flags_of(Options) | {name: flag_of(name) for name in ("out", "cluster", "column")}
     phrases = {
         "Results.open(folder, partial=True)": "export --partial",
         "Fix the label.": "Fix the row, or rename labels as in --label-map 1=A,2=B.",
@@ -50,6 +50,11 @@ def run_wording(where: Callable[[int], str] | None = None) -> CommandWording:
         "cut the rows first with chunk()": "cut the rows with --max-length",
     }
     return CommandWording(flags, phrases, where)
+
+
+def compare_wording() -> CommandWording:
+    run, phrases = run_wording(), {"Pass it again, with metrics=": "Compare in Python, and pass it with metrics="}
+    return CommandWording({**run.flags, **_flags_of(CompareOptions)}, {**run.phrases, **phrases})
 
 
 def check_wording() -> CommandWording:

@@ -145,7 +145,7 @@ class Scorecard:
         if name not in described and (own := self._of_totals(name)) is not None:
             return own
         if name in described or self.scores is not None:
-            return phrase("the results do not say how it is worked out. Pass it again, with metrics=")
+            return f"the results do not say how it is worked out. {phrase('Pass it again, with metrics=')}"
         return "the run did not store what it takes from each row"
 
     @cached_property
@@ -185,7 +185,7 @@ class Scorecard:
         found = self.row_scores.pairs(LOSSES, rows)
         if found is not None and _agree(found[1].sum(), total):
             return found
-        if self.has("loss") and (self.has("loss_weight") or total == rows):
+        if self.has("loss") and (self.has("loss_weight") or (total and total % rows == 0)):
             with suppress(BatchError, TypeError, ValueError):  # A step may return anything under these names.
                 weights = self._floats("loss_weight") if self.has("loss_weight") else np.ones(rows)
                 return np.array([np.where(weights > 0, self._floats("loss") * weights, 0), np.nan_to_num(weights)])

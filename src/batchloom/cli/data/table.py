@@ -31,6 +31,7 @@ class Table:
         self._places: dict[str, list[int]] = {}  # By plain name, so that a look-up does not visit every column.
         for place, column in enumerate(self.columns):
             self._places.setdefault(plain(column), []).append(place)
+        self.slicing: set[str] = set()  # The columns of --by and --cluster, which are the last to be given a role.
         self._last: Block | None = None
         self._nested: dict[str, tuple[str, list[str]]] = {}
 
@@ -120,6 +121,7 @@ class Table:
     def usual(self, names: Sequence[str], role: str, flag: str, otherwise: Sequence[str] = ()) -> str:
         """The one column that has one of the usual names, or else the one in `otherwise`."""
         found = self._like(names) or list(otherwise)
+        found = [name for name in found if name not in self.slicing] or found
         if len(found) != 1:
             problem = f"any of {found} could be" if found else "no column has a usual name for"
             raise BatchError(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import count as naturals
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -16,6 +18,7 @@ from batchloom.core.histogram import Bins
 from batchloom.core.layout import Array
 from batchloom.core.markup import tag
 from batchloom.core.text import shortened
+from batchloom.results.comparison import HEADER, cells_of
 
 _MOST_CLASSES, _MOST_MISTAKES, _MOST_LABELS = 20, 20, 6
 
@@ -59,6 +62,35 @@ def _commonest_mistakes(names: list[str], matrix: Array) -> Element | None:
     ]
     caption = f"{len(names):,} classes are too many for a matrix."
     return tables.table("Commonest mistakes", ("true", "predicted", "times", "out of"), rows, caption, half=True)
+
+
+def intervals(
+    metric: str, verdict: str, column: str | None, lines: Sequence[tuple[str, int, Mapping[str, Any]]]
+) -> Element:
+    """Each line is a name, its number of rows, and its figures as `compare` gives them. All share one scale."""
+    ends = (end for _, _, own in lines for end in (own["difference"], *(own["interval"] or ())))
+    reach = 1.08 * max((abs(end) for end in ends if math.isfinite(end)), default=0) or 1
+
+    def place(value: float) -> str:
+        return f"{0.5 + value / reach / 2:.2%}"
+
+    rows = []
+    for name, size, own in lines:
+        low, high = own["interval"] or (0, 0)
+        bar = tag("i", style=f"left:{place(low)};right:{place(-high)}") if own["interval"] else None
+        dot = tag("b", style=f"left:{place(own['difference'])}") if math.isfinite(own["difference"]) else None
+        *figures, interval = cells_of(own)
+        picture = tag(
+            "div", bar, dot, class_="span" + " clear" * (low > 0 or high < 0), role="img", aria_label=interval
+        )
+        cells = [tag("td", text, class_="number") for text in (f"{size:,}", *figures, interval)]
+        rows.append(tag("tr", tag("td", shortened(name, 60), dir="auto"), *cells, tag("td", picture)))
+    scale = tag("div", *(tag("span", text) for text in ("b lower", "0", "b higher")), class_="ends")
+    header = tag(
+        "tr", tag("th", column), *(tag("th", text, class_="number") for text in ("rows", *HEADER)), tag("th", scale)
+    )
+    whole = tag("table", tag("thead", header), tag("tbody", *rows), class_="intervals")
+    return section(f"{metric}: {verdict}" if verdict else metric, None, tag("div", whole, class_="scroll"))
 
 
 def length_histogram(lengths: ArrayLike, counts: ArrayLike | None = None, limit: int | None = None) -> Element | None:

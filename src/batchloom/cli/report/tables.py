@@ -41,9 +41,10 @@ class WorstRow:
     details: Mapping[str, object] = field(default_factory=dict)
 
 
-def metrics(values: Mapping[str, object]) -> Element | None:
+def metrics(values: Mapping[str, object], below: Mapping[str, str] | None = None) -> Element | None:
     """The headline figures. A string, such as "3.1%", is shown as it is."""
-    cards = [tag("div", tag("dt", name), tag("dd", number(value))) for name, value in values.items()]
+    small = {name: tag("dd", text, class_="small") for name, text in (below or {}).items()}
+    cards = [tag("div", tag("dt", name), tag("dd", number(value)), small.get(name)) for name, value in values.items()]
     return tag("dl", *cards, class_="metrics") if cards else None
 
 
@@ -75,12 +76,18 @@ def notes(lines: Sequence[str], title: str = "Warnings") -> Element | None:
 
 
 def table(
-    title: str, header: Sequence[str], rows: Sequence[Sequence[object]], caption: str | None = None, half: bool = False
+    title: str,
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    caption: str | None = None,
+    half: bool = False,
+    numbers_from: int | None = None,
 ) -> Element | None:
-    """Any table, such as the scores of each class. Columns of numbers stand to the right."""
+    """Any table, such as the scores of each class. Numbers stand to the right, as do columns `numbers_from` on."""
     if not rows:
         return None
     kinds = ["number" if all(map(_is_number, column)) else None for column in zip(*rows, strict=True)]
+    kinds = kinds if numbers_from is None else [*[None] * numbers_from, *["number"] * (len(kinds) - numbers_from)]
 
     def cells(name: str, row: Sequence[object]) -> Element:
         texts = [shortened(number(cell), _MOST_TEXT) for cell in row]
@@ -94,7 +101,12 @@ def _is_number(cell: object) -> bool:
     return cell is None or isinstance(cell, Real) or str(cell).endswith("%")
 
 
-def worst_rows(rows: Sequence[WorstRow], caption: str = "The rows with the highest loss.") -> Element | None:
+def worst_rows(
+    rows: Sequence[WorstRow],
+    caption: str = "The rows with the highest loss.",
+    title: str = "Worst rows",
+    half: bool = False,
+) -> Element | None:
     """The rows in the order given. Long texts are cut."""
     items = []
     for row in rows:
@@ -105,4 +117,4 @@ def worst_rows(rows: Sequence[WorstRow], caption: str = "The rows with the highe
         ]
         quoted = [tag("p", shortened(text, _MOST_TEXT), class_="text", dir="auto") for text in texts]
         items.append(tag("li", *quoted, tag("dl", *details, tag("div", tag("dd", row.where), class_="where"))))
-    return section("Worst rows", caption, tag("ol", *items, class_="rows")) if items else None
+    return section(title, caption, tag("ol", *items, class_="rows"), half=half) if items else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -93,11 +92,6 @@ def majority(answers: Sequence[str | None]) -> str | None:
     """Samples without an answer do not vote. Of answers with equal votes, the one that was given first wins."""
     votes = Counter(filter(None, answers))
     return max(votes, key=votes.__getitem__, default=None)
-
-
-def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples, drawn without putting back, hold a right one. This estimate is unbiased."""
-    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
 def usual_ks(samples: int) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
@@ -25,6 +25,7 @@ from batchloom.cli.wording import naming_rows
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import ModelInfo, context_length
 from batchloom.results.results import Results
+from batchloom.results.scoring.tasks import Columns, Measures
 from batchloom.running.executors.model_call import ModelCall, ReadingStep
 from batchloom.running.options import Options as RunOptions
 from batchloom.text.encoder import Encoder
@@ -108,6 +109,7 @@ class Task(ABC):
         derived: The names that `derive` may give. `--out` gets them when the run has ended.
         notes: Fields of the encoded rows that are not for the model. Those in `stored` go to `--out` too.
         metrics: The names of what `score` returns. The loss comes from `evaluate` itself.
+        measures: What `score` returned.
         facts: More keys for `--json`.
         limit: The most tokens in a row.
         slides: Whether a longer row is scored by a sliding window.
@@ -135,6 +137,7 @@ class Task(ABC):
         self.notices, self.tokenizer = Notices(), setup.checkpoint.tokenizer
         self.renamings = Renamings(self.options.label_map)
         self.facts: dict[str, Any] = {}
+        self.measures: Measures = {}
         self.limit: int | None = None
 
     def choose_label(self, usual: Sequence[str], required: bool = True) -> str | None:
@@ -156,7 +159,9 @@ class Task(ABC):
         options = self.options
         if options.text or options.prompt is not None:
             return
-        if unused := unused_texts(self.table, [*self.texts, self.label, *self.other_columns(), *(options.keep or ())]):
+        if unused := unused_texts(
+            self.table, [*self.texts, self.label, *self.other_columns(), *self.table.slicing, *(options.keep or ())]
+        ):
             names = ", ".join(map(repr, unused[:5]))
             warning(f"the model is not given the text in {names}. {self.how_to_use(unused[0])}")
 
@@ -216,8 +221,8 @@ class Task(ABC):
         """More keys for `--json`, from the run's `stats`."""
         return {}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        """The metrics, from one pass over each encoded row beside its results."""
+    def score(self, column: Columns) -> Measures:
+        """The metrics, from the `scored` outputs and the encoded rows' fields."""
         return {}
 
     def derive(self, stored: Row) -> Row:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -21,6 +22,8 @@ from batchloom.cli.tasks.prompts import wants_chat
 from batchloom.cli.tasks.questions import Questions
 from batchloom.cli.tasks.shots import Shots, Solved
 from batchloom.cli.wording import naming_rows
+from batchloom.results.scoring import tasks
+from batchloom.results.scoring.tasks import Columns, Measures
 from batchloom.text.examples import LABEL, read_example
 from batchloom.text.messages import content_text
 
@@ -157,10 +160,9 @@ class ByHead(ChoiceTask):
     def run_options(self, model: Any, keep: Sequence[str]) -> dict[str, Any]:
         return {**reading_step(model, keep, self.scores, _read, {"prediction": ("row",)}), "lengths": None}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        hits = [row[LABEL] == int(result["prediction"]) for row, result in answered]
-        self.facts["correct"] = sum(hits)
-        return {"accuracy": sum(hits) / len(hits)}
+    def score(self, column: Columns) -> Measures:
+        self.facts["correct"] = sum(map(operator.eq, column("prediction"), column(LABEL)))
+        return tasks.of_choices(column)
 
 
 def _read(outputs: Any, batch: Batch) -> Row:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from abc import abstractmethod
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
-import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS
@@ -23,17 +20,19 @@ from batchloom.cli.report import charts
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict, reading_step
 from batchloom.cli.tasks.labels import Classes, class_names, spelled, whole_number
 from batchloom.cli.terminal import warning
+from batchloom.results.scoring import tasks
+from batchloom.results.scoring.tasks import Columns, Measures
 
 _MOST_DRAWN_CLASSES = 2000
-_SCORED_TOGETHER = 1024
 
 
 class SequenceTask(Task):
     """What the heads that judge a whole text or pair share."""
 
-    head, scored = "ForSequenceClassification", ("prediction", "loss")
+    head = "ForSequenceClassification"
+    scored: tuple[str, ...] = ("prediction", "loss")
     usual_labels: Sequence[str] = USUAL_LABELS
-    takes_pairs = True
+    takes_pairs = has_loss = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -63,7 +62,7 @@ class SequenceTask(Task):
             # A decoder takes the last token that is not its pad id, so that must be an id in which no row ends.
             model.config.pad_token_id = next(id_ for id_ in itertools.count() if id_ not in self._endings)
         axes = {"prediction": ("row",), "score": ("row",), "probabilities": ("row", None)}
-        return reading_step(model, keep, self.scores, self.read, axes, names=self.names)
+        return reading_step(model, keep, self.scores and self.has_loss, self.read, axes, names=self.names)
 
     def settings(self) -> Row:
         return {"classes": self.names}
@@ -102,27 +101,16 @@ class Classify(_ClassTask):
         prediction = [names[id_] for id_ in logits.argmax(-1).tolist()]
         return {"prediction": prediction, "score": probabilities.amax(-1), "probabilities": probabilities}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        from torchmetrics.functional import classification
-
-        ids = {name: id_ for id_, name in enumerate(self.names)}
-        pairs = array(
-            "q", itertools.chain.from_iterable((row[LABELS], ids[out["prediction"]]) for row, out in answered)
-        )
-        wanted, guesses = self._pairs = torch.frombuffer(pairs, dtype=torch.int64).view(-1, 2).T
-        if len(ids) == 2:
-            f1 = classification.binary_f1_score(guesses, wanted)
-            if not wanted.any():
-                warning(f"f1 is that of class 1, {self.names[1]!r}, which no row has as its label. So it is 0.")
-        else:  # Numbered anew, since the matrix behind the score would not fit for many thousands of classes.
-            seen, (wanted, guesses) = torch.unique(self._pairs, return_inverse=True)
-            f1 = classification.multiclass_f1_score(guesses, wanted, max(len(seen), 2), average="macro")
-        correct = int((wanted == guesses).sum())
-        self.facts |= {"correct": correct, "f1_average": "binary" if len(ids) == 2 else "macro"}
-        return {"accuracy": correct / len(wanted), "f1": float(f1)}
+    def score(self, column: Columns) -> Measures:
+        said, wanted = tasks.class_ids(column, self.names)
+        self._pairs, is_binary = np.array([wanted, said]), len(self.names) == 2
+        if is_binary and not wanted.any():
+            warning(f"f1 is that of class 1, {self.names[1]!r}, which no row has as its label. So it is 0.")
+        self.facts |= {"correct": int((said == wanted).sum()), "f1_average": "binary" if is_binary else "macro"}
+        return tasks.of_classes(said, wanted, len(self.names))
 
     def sections(self) -> list[Element | None]:
-        seen, places = np.unique(self._pairs.numpy(), return_inverse=True)
+        seen, places = np.unique(self._pairs, return_inverse=True)
         if len(seen) > _MOST_DRAWN_CLASSES:
             return []
         counts = np.zeros((len(seen), len(seen)), np.int64)
@@ -165,18 +153,10 @@ class MultiLabel(_ClassTask):
         chosen = [list(itertools.compress(names, row)) for row in (logits > 0).tolist()]
         return {"prediction": chosen, "probabilities": logits.sigmoid()}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        from torchmetrics.functional.classification import binary_stat_scores
-
-        counts, correct, rows, pairs = torch.zeros(5, dtype=torch.int64), 0, 0, iter(answered)
-        while part := list(itertools.islice(pairs, _SCORED_TOGETHER)):
-            wanted = torch.tensor([row[LABELS] for row, _ in part]).long()
-            guesses = torch.tensor([[name in result["prediction"] for name in self.names] for _, result in part]).long()
-            counts += binary_stat_scores(guesses, wanted)
-            correct, rows = correct + int((guesses == wanted).all(1).sum()), rows + len(part)
-        hits, false_alarms, _, misses, _ = counts.tolist()
-        self.facts |= {"correct": correct, "f1_average": "micro"}
-        return {"accuracy": correct / rows, "f1": 2 * hits / max(2 * hits + false_alarms + misses, 1)}
+    def score(self, column: Columns) -> Measures:
+        measures = tasks.of_class_sets(column)
+        self.facts |= {"correct": int(np.sum(measures["accuracy"].by_row)), "f1_average": "micro"}
+        return measures
 
 
 def _items(cell: Any) -> list[Any]:
@@ -208,24 +188,19 @@ class Regression(SequenceTask):
     def read(outputs: Any, batch: Batch, names: Sequence[str]) -> Row:
         return {"prediction": outputs["logits"][:, 0].float().tolist()} if len(names) == 1 else {}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        from torchmetrics.functional import regression
-
-        guesses, wanted = as_tensors((result["prediction"], row["label"]) for row, result in answered)
-        if bool(((wanted == 0) | (wanted == 1)).all()):
+    def score(self, column: Columns) -> Measures:
+        if set(column("label")) <= {0, 1}:
             warning(
                 "every label is 0 or 1, but mse, mae and loss compare them with the model's raw output. "
-                "If that is a logit, as for a cross-encoder, they mean little: go by spearman."
+                "If that is a logit, they mean little: go by spearman, or for a reranker pass --query COLUMN."
             )
-        return {
-            "mse": float(regression.mean_squared_error(guesses, wanted)),
-            "mae": float(regression.mean_absolute_error(guesses, wanted)),
-            **correlations(guesses, wanted),
-        }
+        return with_warning(tasks.of_numbers(column), column("prediction"), column("label"))
 
 
-def numbers_of(table: Table, block: Block, column: str) -> Iterator[float]:
+def numbers_of(table: Table, block: Block, column: str, flags: bool = False) -> Iterator[float]:
+    """With `flags`, the words true and false are 1 and 0."""
     for position, value in enumerate(block.column(column)):
+        value = {"true": 1, "false": 0}.get(spelled(value).lower(), value) if flags else value
         if (number := table.number(value)) is None:
             found = "nothing" if value in (None, "") else repr(value)[:40]
             raise RowError(
@@ -237,22 +212,10 @@ def numbers_of(table: Table, block: Block, column: str) -> Iterator[float]:
         yield number
 
 
-def as_tensors(pairs: Iterable[tuple[float, float]]) -> torch.Tensor:
-    return torch.frombuffer(array("d", itertools.chain.from_iterable(pairs)), dtype=torch.float64).view(-1, 2).T
-
-
-def correlations(guesses: torch.Tensor, wanted: torch.Tensor) -> dict[str, float]:
-    from torchmetrics.functional import regression
-
-    if not (guesses.amax() > guesses.amin() and wanted.amax() > wanted.amin()):
+def with_warning(correlations: Measures, said: Iterable[float], wanted: Iterable[float]) -> Measures:
+    if not all(np.ptp(tasks.floats(own)) > 0 for own in (said, wanted)):
         warning("there is no correlation, since the labels or the predictions do not vary or are not numbers.")
-        return {"pearson": math.nan, "spearman": math.nan}
-    # torchmetrics takes a small variance for none, and the scale does not change a correlation.
-    scaled = [(values - values.mean()) / values.std() for values in (guesses, wanted)]
-    return {
-        "pearson": float(regression.pearson_corrcoef(*scaled)),
-        "spearman": float(regression.spearman_corrcoef(guesses, wanted)),
-    }
+    return correlations
 
 
 def make(setup: Setup) -> Task:

@@ -6,8 +6,8 @@ For a pair of texts, also their cosine, which is scored against a label.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,14 +16,17 @@ from torch.nn import functional
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, MASK
-from batchloom.cli.columns import SCORES, USUAL_LABELS, choose_texts
+from batchloom.cli.columns import SCORES, TEXTS, USUAL_LABELS, choose_texts
 from batchloom.cli.data.table import Block
 from batchloom.cli.exits import ModelError
 from batchloom.cli.models import Checkpoint, token_limit
 from batchloom.cli.tasks.base import Row, Setup, Task, Verdict
-from batchloom.cli.tasks.classify import as_tensors, correlations, numbers_of
+from batchloom.cli.tasks.classify import numbers_of, with_warning
+from batchloom.cli.tasks.prompts import Prompts, literal, names_in
 from batchloom.cli.terminal import warning
 from batchloom.core.model import ModelInfo, context_length
+from batchloom.results.scoring import tasks
+from batchloom.results.scoring.tasks import Columns, Measures
 from batchloom.running.executors.model_call import ModelCall
 from batchloom.running.options import Options as RunOptions
 
@@ -49,6 +52,8 @@ class EmbeddingRecipe:
     max_length: int | None = None
     lower_case: bool = False
     prefix: str = ""
+    prompts: dict[str, str] = field(default_factory=dict)
+    pools_prompt: bool = True
 
 
 def _read_recipe(checkpoint: Checkpoint, pools: bool) -> EmbeddingRecipe | None:
@@ -63,6 +68,7 @@ def _read_recipe(checkpoint: Checkpoint, pools: bool) -> EmbeddingRecipe | None:
         recipe = EmbeddingRecipe(
             max_length=text.get("max_seq_length"), lower_case=bool(text.get("do_lower_case")), prefix=prefix
         )
+        recipe.prompts = dict(prompts.get("prompts") or {})
         for module in modules if pools else ():
             _add(recipe, checkpoint, module["type"].rpartition(".")[2], module["path"])
     except (KeyError, TypeError, AttributeError) as error:
@@ -79,8 +85,7 @@ def _add(recipe: EmbeddingRecipe, checkpoint: Checkpoint, kind: str, folder: str
         recipe.modes = [modes] if isinstance(modes, str) else list(modes)
         if not recipe.modes or set(recipe.modes) - _SWITCHES.keys():
             raise _cannot_follow(checkpoint, f"the pooling {recipe.modes}")
-        if recipe.prefix and config.get("include_prompt") is False:
-            raise _cannot_follow(checkpoint, "a pooling that leaves out its prompt")
+        recipe.pools_prompt = config.get("include_prompt") is not False
     elif kind == "Dense":
         from safetensors.torch import load_file
 
@@ -136,10 +141,11 @@ class Embed(Task):
         super().__init__(setup)
         options = self.options
         self.label = self.choose_label((*USUAL_LABELS, *SCORES), required=False)
-        self.texts = choose_texts(self.table, options.text or [], self.label)
         own = _read_recipe(self.checkpoint, pools=options.pooling is None)
         self._recipe, self._is_own = own or EmbeddingRecipe(), own is not None and options.pooling is None
-        recipe, is_pair = self._recipe, len(self.texts) == 2
+        recipe, is_pair = self._recipe, self._choose_texts()
+        if (recipe.prefix or self._templates) and not recipe.pools_prompt:
+            raise _cannot_follow(self.checkpoint, "a pooling that leaves out its prompt")
         if self.checkpoint.unreachable:
             warning(f"the hub cannot be reached for {self.checkpoint.unreachable}, which may set the pooling.")
         if options.pooling is not None:
@@ -159,12 +165,29 @@ class Embed(Task):
             warning("there is nothing to score: that takes two texts and a label of how alike they are.")
             self.scores = False
 
+    def _choose_texts(self) -> bool:
+        """Whether there are two. `--prompt` is a template, the name of one of the model's prompts, or a prefix."""
+        options, recipe, names = self.options, self._recipe, set(names_in(self.options.prompt))
+        if options.prompt is not None:
+            recipe.prefix = "" if names else recipe.prompts.get(options.prompt, literal(options.prompt))
+        if names - {"", "text"}:
+            if len(options.text or ()) > 1:
+                raise typer.BadParameter("for a pair of texts it may name only {text}.", param_hint="--prompt")
+            self._templates = [Prompts(self.table, options, self.label, TEXTS)]
+            self.texts = self._templates[0].columns
+            return False
+        self.texts = choose_texts(self.table, options.text or [], self.label)
+        each = (replace(options, text=[name]) for name in self.texts if names)
+        self._templates = [Prompts(self.table, own, self.label, TEXTS) for own in each]
+        return len(self.texts) == 2
+
     def describe(self) -> str:
         recipe = self._recipe
         steps = [f"{' and '.join(recipe.modes)} pooling" if recipe.modes else "a vector for each token"]
         steps += ["normalised" if layer == "normalize" else "a dense layer" for layer in recipe.layers]
         source = ", as the model's config says" if self._is_own and self.options.normalize is None else ""
-        prefix = f"; each text follows the model's prompt {recipe.prefix!r}" if recipe.prefix else ""
+        whose = "the model's" if recipe.prefix in recipe.prompts.values() else "the"
+        prefix = f"; each text follows {whose} prompt {recipe.prefix!r}" if recipe.prefix else ""
         return f"{super().describe()}; {', '.join(steps)}{source}{prefix}"
 
     def load(self) -> Any:
@@ -177,14 +200,15 @@ class Embed(Task):
         self.limit = token_limit(wanted, context_length(model)) if wanted else self.limit
         return model.get_encoder() if has_decoder else model
 
-    def _encoded(self, block: Block, name: str) -> list[Row]:
-        texts = [self._recipe.prefix + text for text in self.read_texts(block, name)]
+    def _encoded(self, block: Block, place: int) -> list[Row]:
+        given = self._templates[place].texts(block) if self._templates else self.read_texts(block, self.texts[place])
+        texts = [self._recipe.prefix + text for text in given]
         return self.encode_texts(block, [text.lower() for text in texts] if self._recipe.lower_case else texts)
 
     def encode(self, block: Block) -> list[Row]:
-        rows = self._encoded(block, self.texts[0])
-        for name in self.texts[1:]:
-            for row, second in zip(rows, self._encoded(block, name), strict=True):
+        rows = self._encoded(block, 0)
+        if "second_embedding" in self.outputs:
+            for row, second in zip(rows, self._encoded(block, 1), strict=True):
                 row[_SECOND] = {**second, MASK: [1] * len(second[IDS])}
         for position, number in enumerate(
             numbers_of(self.table, block, self.label) if self.scores and self.label else ()
@@ -205,12 +229,12 @@ class Embed(Task):
 
     def settings(self) -> Row:
         layers = [layer if layer == "normalize" else layer[2] for layer in self._recipe.layers]
-        return {"pooling": self._recipe.modes, "layers": layers}
+        return {"pooling": self._recipe.modes, "layers": layers, "prompt": self.options.prompt}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        pairs = as_tensors((float(result["similarity"]), row["label"]) for row, result in answered)
-        self._centres, self._spreads = pairs.mean(1).tolist(), pairs.std(1, correction=0).clamp(min=1e-12).tolist()
-        return correlations(*pairs)
+    def score(self, column: Columns) -> Measures:
+        pairs = tasks.floats(column("similarity")), tasks.floats(column("label"))
+        self._centres, self._spreads = [own.mean() for own in pairs], [max(own.std(), 1e-12) for own in pairs]
+        return with_warning(tasks.correlations(*pairs), *pairs)
 
     def judge(self, row: Row, result: Row) -> Verdict:
         values = float(result["similarity"]), row["label"]

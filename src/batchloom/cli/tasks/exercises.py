@@ -12,6 +12,7 @@ from batchloom.cli.exits import RowError
 from batchloom.cli.options import Options
 from batchloom.cli.tasks.prompts import Prompts
 from batchloom.cli.tasks.shots import Solved
+from batchloom.results.scoring.tasks import listed
 from batchloom.text.messages import ASSISTANT, content_text
 
 _PROMPTS = (*TEXTS, "prompt", "question", "instruction", "input", "source", "article", "messages")
@@ -79,11 +80,6 @@ class Exercises:
 
     def solved(self, block: Block) -> list[Solved]:
         return [Solved(prompt, listed(reference)[0], prompt) for prompt, reference, _ in self.rows(block)]
-
-
-def listed(value: Any) -> list[Any]:
-    """A row's references or samples, where one stands alone and several are a list."""
-    return value if isinstance(value, list) else [value]
 
 
 def _has_answered_chats(table: Table, column: str) -> bool:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
-import torch
 import typer
 
 from batchloom.batching.batch import Batch
@@ -17,20 +14,22 @@ from batchloom.cli.data.table import Block
 from batchloom.cli.exits import RowError
 from batchloom.cli.models import token_limit
 from batchloom.cli.options import Options
-from batchloom.cli.tasks.answers import Grader, has_marked_number, majority, pass_at, usual_ks
+from batchloom.cli.tasks.answers import Grader, has_marked_number, majority, usual_ks
 from batchloom.cli.tasks.base import Notice, Row, Setup, Task, Verdict
-from batchloom.cli.tasks.exercises import Exercises, listed
+from batchloom.cli.tasks.exercises import Exercises
 from batchloom.cli.tasks.prompts import wants_chat
 from batchloom.cli.tasks.shots import Shots
 from batchloom.cli.terminal import warning
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import context_length
 from batchloom.results.results import Results
+from batchloom.results.scoring import tasks
+from batchloom.results.scoring.tasks import Columns, Measures, listed
+from batchloom.results.scoring.texts import ROUGES, rouge_scores
 from batchloom.running.executors.completions import Completion
 from batchloom.running.executors.generate import Generate
 from batchloom.text.chat import Chats
 
-_ROUGES = ("rouge1", "rouge2", "rougeL")
 _NEW_TOKENS = 128
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", r"\\": "\\"}
 
@@ -82,7 +81,7 @@ class GenerateTask(Task):
             raise typer.BadParameter(f"it is no regular expression: {error}.", param_hint="--answer") from None
         self._grader = Grader(pattern, bool(options.numeric))
         self._ks = {f"pass@{k}": k for k in usual_ks(self._samples) if self._samples > 1}
-        self.metrics = ("exact_match", *self._ks, *["majority_vote"] * bool(self._ks), *_ROUGES, "bleu")
+        self.metrics = ("exact_match", *self._ks, *["majority_vote"] * bool(self._ks), *ROUGES, "bleu")
         self.worst = f"The rows with {'the fewest right answers, and then ' * self._grader.extracts}the lowest ROUGE-L."
 
     def describe(self) -> str:
@@ -183,27 +182,13 @@ class GenerateTask(Task):
             made = {name: values[0] for name, values in made.items()}
         return {name: value for name, value in made.items() if self.scores or name.endswith("answer")}
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        from torchmetrics.text import SacreBLEUScore
-
-        # In float32 its counts would stop growing. Every rank scores all rows, so their states must not be added.
-        bleu = SacreBLEUScore(sync_on_compute=False).set_dtype(torch.float64)
-        sums, rows, marked = defaultdict[str, float](float), 0, 0
-        for row, result in answered:
-            references, grades = listed(row["reference"]), self.derive(row | result)
-            right = sum(listed(grades["is_correct"]))
-            sums["exact_match"] += right / self._samples
-            sums["majority_vote"] += grades.get("majority_is_correct", False)
-            for name, k in self._ks.items():
-                sums[name] += pass_at(k, self._samples, right)
-            for guess in listed(result["prediction"]):
-                for name, value in rouge_scores(guess, references).items():
-                    sums[name] += value / self._samples
-                bleu.update([guess], [references])
-            rows, marked = rows + 1, marked + has_marked_number(references[0])
-        if marked == rows and not self._grader.extracts:
+    def score(self, column: Columns) -> Measures:
+        if not self._grader.extracts and all(has_marked_number(listed(own)[0]) for own in column("reference")):
             warning("exact_match compares whole texts. To compare the numbers that #### marks, pass --numeric.")
-        return {name: float(bleu.compute()) if name == "bleu" else sums[name] / rows for name in self.metrics}
+        rows = zip(column("prediction"), column("reference"), strict=True)
+        graded = (self.derive({"prediction": said, "reference": wanted}) for said, wanted in rows)
+        right, voted = zip(*((own["is_correct"], own.get("majority_is_correct")) for own in graded), strict=True)
+        return tasks.of_answers(column, self.metrics, right, voted if self._ks else None)
 
     def judge(self, row: Row, result: Row) -> Verdict:
         """Of several samples, it shows the first."""
@@ -216,24 +201,6 @@ class GenerateTask(Task):
         found = ", ".join("none" if answer is None else answer for answer in listed(grades["extracted_answer"]))
         answers = {"answer": found, "expected": ", ".join(sorted(self._grader.expected(references)))}
         return Verdict(-2 * sum(listed(grades["is_correct"])) - rouge, answers | details)
-
-
-def rouge_scores(guess: str, references: list[str]) -> dict[str, float]:
-    from torchmetrics.functional.text import rouge_score
-
-    scores = rouge_score([guess], [references], normalizer=_words_only, rouge_keys=_ROUGES)
-    return {name: float(scores[f"{name}_fmeasure"]) for name in _ROUGES}
-
-
-def _words_only(text: str) -> str:
-    """As ROUGE's own, but for every script: it keeps only a to z and digits, and would score Greek as empty."""
-
-    def spell(mark: str) -> str:
-        if unicodedata.category(mark)[0] not in "LM" and not mark.isdecimal():
-            return " "
-        return f" {mark} " if "\u3040" <= mark <= "\u9fff" else mark  # Chinese and Japanese have no spaces.
-
-    return "".join(map(spell, text.lower()))
 
 
 make = GenerateTask

@@ -26,6 +26,11 @@ def names_in(template: str | None) -> list[str]:
     return [match[1] for match in _PART.finditer(template or "") if match[1] is not None]
 
 
+def literal(template: str) -> str:
+    """The text of a template that names no column."""
+    return _PART.sub(lambda match: _LITERAL[match[0]], template)
+
+
 def wants_chat(options: Options, tokenizer: Any, by_default: bool) -> bool:
     """`by_default` says whether a chat template is used unasked, if there is one."""
     if options.system is not None and options.chat is False:

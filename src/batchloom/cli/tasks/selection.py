@@ -8,13 +8,16 @@ from typing import Any
 
 import typer
 
+from batchloom.cli.columns import RELEVANCES, choose_label, choose_texts, query_column
 from batchloom.cli.data.names import plain
 from batchloom.cli.exits import ModelError
 from batchloom.cli.options import GENERATION_FLAGS, SHOT_FLAGS, TASKS, Options, flag_of
 from batchloom.cli.tasks.base import Setup, Task
+from batchloom.cli.tasks.labels import spelled, whole_number
 from batchloom.cli.tasks.prompts import names_in
 from batchloom.cli.tasks.questions import is_quiz, usual_choices
 from batchloom.cli.terminal import warning
+from batchloom.core.errors import BatchError
 
 
 def choose_task(setup: Setup) -> str:
@@ -33,6 +36,8 @@ def choose_task(setup: Setup) -> str:
         name = "choice"
     elif "generate" in fitting and _has_any(options, (*GENERATION_FLAGS, "label")):
         name = "generate"
+    elif "rank" in fitting and (_has_any(options, TASKS["rank"].flags) or _is_ranking(setup)):
+        name = "rank"
     elif "classify" not in fitting and checkpoint.file("modules.json"):
         name = "embed"
     elif fitting or architecture.endswith("Model"):
@@ -64,6 +69,27 @@ def _may_choose(setup: Setup, choices: list[str]) -> bool:
     if _has_any(options, others) or named & set(map(plain, choices)):
         return False
     return _has_any(options, ("label", "prompt", *SHOT_FLAGS)) or (not options.text and is_quiz(setup.table))
+
+
+def _is_ranking(setup: Setup) -> bool:
+    """One score for a pair of texts, queries that have several rows, and labels that are grades from 0 up."""
+    table, options, query = setup.table, setup.options, query_column(setup.table)
+    if not setup.scores or query is None or setup.checkpoint.config.num_labels != 1 or options.label_map:
+        return False
+    try:
+        label = choose_label(table, options.label, True, RELEVANCES, options.text or ())
+        is_pair = len(choose_texts(table, options.text or [], label)) == 2
+    except BatchError:
+        return False
+    grades = {spelled(cell).lower() for cell in table.sample(label or "")} - {"true", "false", ""}
+    if not is_pair or None in map(whole_number, grades):
+        return False
+    seen: set[str] = set()
+    for block in table.blocks():
+        seen.update(map(str, block.column(query)))
+        if len(seen) < block.start + len(block):
+            return True
+    return False
 
 
 def make_task(name: str, setup: Setup) -> Task:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import torch
 from seqscore import scoring
-from seqscore.encoding import REPAIR_CONLL, get_encoding
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, IGNORE, LABELS
@@ -35,10 +33,10 @@ from batchloom.cli.tasks.labels import Renamings, are_unnamed, class_names, list
 from batchloom.cli.terminal import note, warning
 from batchloom.core.errors import BatchError, count
 from batchloom.core.model import context_length
+from batchloom.results.scoring import tasks
+from batchloom.results.scoring.entities import OUTSIDE, as_iob2, mentions, split_tag
+from batchloom.results.scoring.tasks import Columns, Measures
 
-OUTSIDE = "O"
-_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE | re.DOTALL)
-_IOB2 = get_encoding("BIO")
 _SHOWN = 24
 _STARTS, _PROSE = "word_starts", "word_source"
 
@@ -46,28 +44,6 @@ _STARTS, _PROSE = "word_starts", "word_source"
 def marks_entities(names: Sequence[str]) -> bool:
     """As opposed to giving each word a class of its own, such as a part of speech."""
     return OUTSIDE in names or any(name[:2] in ("B-", "I-", "B_", "I_") for name in names)
-
-
-def split_tag(tag: str) -> tuple[str, str]:
-    """The letter and the entity type. A bare type is inside an entity."""
-    if tag.upper() == OUTSIDE:
-        return OUTSIDE, ""
-    match = _TAG.fullmatch(tag)
-    return (match[1].upper(), match[2] or "entity") if match else ("I", tag)
-
-
-def as_iob2(tags: Sequence[str]) -> list[str]:
-    """From IOB1, IOB2, IO, BIOES or BILOU: every entity starts with B."""
-    plain, ended = [], False
-    for letter, kind in map(split_tag, tags):
-        plain.append(f"{'B' if letter in 'BSU' or ended else 'I'}-{kind}" if kind else OUTSIDE)
-        ended = letter in "ESLU"
-    return list(_IOB2.repair_labels(plain, REPAIR_CONLL))
-
-
-def mentions(tags: Sequence[str]) -> list[Any]:
-    """Each has a `type`, and a `span` of words with a `start` and an `end`."""
-    return list(_IOB2.decode_labels(as_iob2(tags)))
 
 
 def entities(words: Sequence[str], tags: Sequence[str], prose: Mapping[str, Any] | None) -> list[dict[str, Any]]:
@@ -268,19 +244,16 @@ class Tag(Task):
     def _comparable(self, tags: Sequence[str]) -> Sequence[str]:
         return as_iob2(tags) if self._tags.marks_entities else tags
 
-    def score(self, answered: Iterable[tuple[Row, Row]]) -> dict[str, float]:
-        self._found, words = scoring.ClassificationScore(), scoring.AccuracyScore()
-        for row, result in answered:
-            guesses, wanted = self._comparable(result["prediction"]), self._comparable(row["tags"])
-            scoring.score_sequence_label_accuracy(guesses, wanted, words)
-            if self._tags.marks_entities:
-                scoring.score_sequence_mentions(mentions(guesses), mentions(wanted), self._found)
+    def score(self, column: Columns) -> Measures:
         if self._tags.marks_entities:
+            found = scoring.ClassificationScore()
+            for said, wanted in zip(column("prediction"), column("tags"), strict=True):
+                scoring.score_sequence_mentions(mentions(said), mentions(wanted), found)
             self.facts["types"] = {
                 kind: {"f1": of.f1, "precision": of.precision, "recall": of.recall, "entities": of.total_ref}
-                for kind, of in sorted(self._found.type_scores.items())
+                for kind, of in sorted(found.type_scores.items())
             }
-        return {name: getattr(words if name == "accuracy" else self._found, name) for name in self.metrics}
+        return tasks.of_tags(column, self._tags.marks_entities)
 
     def judge(self, row: Row, result: Row) -> Verdict:
         tags = zip(row[self._field], self._comparable(row["tags"]), self._comparable(result["prediction"]), strict=True)

@@ -94,7 +94,7 @@ class Bootstrap:
         if self.resamples is None and len(rows) > (most := min(own.most_rows for own in measures)):
             raise NoIntervalError(
                 f"it is worked out anew for each resample, which is slow past {most:,} rows. "
-                f"To wait for that, pass {option('resamples', _RECOMPUTED_RESAMPLES)}"
+                f"To wait for that, compare with {option('resamples', _RECOMPUTED_RESAMPLES)}"
             )
         rng, drawn = np.random.default_rng(self.seed), []
         for (times,) in _draws(rng, int(units.max()) + 1, self.resamples or _RECOMPUTED_RESAMPLES, 1):

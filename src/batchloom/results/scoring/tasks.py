@@ -65,6 +65,7 @@ def _by_row(rows: Iterable[Sequence[float]], width: int) -> Array:
 
 
 def listed(value: Any) -> list[Any]:
+    """A row's references or samples, where one stands alone and several are a list."""
     return value if isinstance(value, list) else [value]
 
 
