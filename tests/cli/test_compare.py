@@ -158,7 +158,7 @@ def test_a_column_to_slice_by_is_not_taken_for_the_text(two, tmp_path):
     data = write_rows(tmp_path, [{"text": "a", "document": "the first of two", "label": 0}])
     found = figures("evaluate", two[0] / "first", data, "--by", "document")
     assert found["columns"]["text"] == ["text"] and "not given" not in found["said"]
-    assert found["intervals"]["accuracy"] is None and "at least 5 rows" in found["said"]
+    assert found["intervals"]["accuracy"] is None
 
 
 def test_a_commands_folder_of_version_1_compares(tmp_path):

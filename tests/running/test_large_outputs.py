@@ -8,7 +8,7 @@ import torchmetrics
 from torchmetrics.text import Perplexity
 
 import batchloom as bl
-from batchloom.running.scoring import metrics
+from batchloom.results.scoring import metrics
 from tests.support import POSITIONS, VOCAB, alone, random_lengths, tiny, token_rows
 
 ROWS = [{**row, "labels": [9, -100, 0, *row["input_ids"][3:]]} for row in token_rows([9, 4, 17, 6, 12, 3])]

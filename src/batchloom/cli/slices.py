@@ -10,7 +10,7 @@ from batchloom.cli.exits import RowError
 from batchloom.cli.terminal import note
 from batchloom.core.layout import Ints
 from batchloom.results.scorecard import Scorecard
-from batchloom.results.scoring.bootstrap import Bootstrap, NoIntervalError, require_few_slices
+from batchloom.results.scoring.bootstrap import FEWEST_UNITS, Bootstrap, NoIntervalError, require_few_slices
 from batchloom.results.scoring.measures import numbered
 
 
@@ -49,7 +49,7 @@ class Grouping:
         clusters = None if self.cluster is None else numbered(self.values[self.cluster])
         bootstrap, reasons = card.bootstrap(clusters, seed, None), dict[str, str]()
         found: dict[str, Any] = {"intervals": _intervals(card, bootstrap, card.all_rows, metrics, reasons)}
-        for reason in dict.fromkeys(reasons.values()):
+        for reason in dict.fromkeys(reasons.values()) if len(card.all_rows) >= FEWEST_UNITS else ():
             note(f"no interval for {', '.join(name for name in reasons if reasons[name] == reason)}: {reason}")
         if self.by is not None:
             found |= {"by_column": self.by, "by": {}}

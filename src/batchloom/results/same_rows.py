@@ -12,6 +12,7 @@ from batchloom.core.errors import BatchError, count, option, warn
 from batchloom.core.layout import Array
 from batchloom.results.reader import as_list, blocks_of
 from batchloom.results.scorecard import Scorecard
+from batchloom.results.scoring.tasks import listed
 
 _TOKENISED = {*PER_TOKEN, *DECODER, *TOKEN_POSITIONS, LABELS, COMPLETION, "offset_mapping", "word_ids", "length"}
 _TARGETS = {LABELS, *LABEL_ALIASES}
@@ -32,11 +33,13 @@ def require_same_rows(a: Scorecard, b: Scorecard, same: Sequence[str]) -> None:
     inputs = sorted(a.input_names | b.input_names)
     pairs = _pairs(a, b, [name for name in inputs if _knows(a, name) and _knows(b, name)])
     hint = f" If they differ on purpose, name a column that identifies a row with {option('same')}."
-    commands = a.record.command, b.record.command
-    if None not in commands:  # A prompt, a limit and the model's own classes make all but the file's columns.
+    if None not in (
+        a.record.command,
+        b.record.command,
+    ):  # A prompt, a limit and the model's own classes make all but the file's columns.
         stored = {name: pair for name, pair in pairs.items() if a.has(name) and b.has(name)}
-        if (commands[0] or {}).get("classes") != (commands[1] or {}).get("classes"):
-            stored = {name: pair for name, pair in stored.items() if name != "label" or not _is_renaming(*pair)}
+        if "label" in stored and _are_renamed(a, b):
+            del stored["label"]
         if _identify(stored, pairs.get(IDS)):
             _require_equal(stored, hint)
             return
@@ -91,8 +94,17 @@ def _identify(pairs: Pairs, tokens: tuple[Array, Array] | None) -> bool:
     return bool(own) and (tokens is None or len(np.unique(_joined(own))) >= 0.9 * len(np.unique(tokens[0])))
 
 
-def _is_renaming(first: Array, second: Array) -> bool:
-    return len({len(np.unique(own)) for own in (first, second, _joined([first, second]))}) == 1
+def _are_renamed(a: Scorecard, b: Scorecard) -> bool:
+    """Two models may name the same classes otherwise, or give the same names other ids."""
+    first, second = ((card.record.command or {}).get("classes") for card in (a, b))
+    if not first or not second or first == second:
+        return False
+    rows = zip(*(map(listed, card.reader("label")) for card in (a, b)), strict=True)
+    labels = {(tuple(map(str, ours)), tuple(map(str, theirs))) for ours, theirs in rows}
+    by_id = dict(zip(first, second, strict=False))
+    return all(tuple(map(by_id.get, ours)) == theirs for ours, theirs in labels) or all(
+        set(map(str.casefold, ours)) == set(map(str.casefold, theirs)) for ours, theirs in labels
+    )
 
 
 def _require_equal(pairs: Pairs, hint: str) -> None:

@@ -15,7 +15,7 @@ from batchloom.results.scoring.measures import Measure, numbers_in
 
 _RESAMPLES, _RECOMPUTED_RESAMPLES, _FEWEST_RESAMPLES, _AT_ONCE = 2000, 500, 100, 125
 # With four, all would fall on one side of the truth in one case of eight.
-_FEWEST_UNITS = 5
+FEWEST_UNITS = 5
 _MOST_UNDEFINED, _MOST_SLICES = 0.05, 1000
 
 
@@ -56,8 +56,8 @@ class Bootstrap:
     ) -> list[tuple[float, float] | None]:
         """Of one measure, or of the second less the first. `values` has their numbers, and `names` those to take."""
         units = self.units(rows)
-        if (number := int(units.max()) + 1) < _FEWEST_UNITS:
-            raise NoIntervalError(f"it takes at least {_FEWEST_UNITS} {self.unit}, but there are {number}")
+        if (number := int(units.max()) + 1) < FEWEST_UNITS:
+            raise NoIntervalError(f"it takes at least {FEWEST_UNITS} {self.unit}, but there are {number}")
         if not any(all(math.isfinite(own[name]) for own in values) for name in names):
             raise NoIntervalError("it is not a finite number")
         if drawn := self._from_totals(measures, rows, units, number):
