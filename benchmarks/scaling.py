@@ -21,7 +21,7 @@ from benchmarks.harness import forget_peak, mebibytes, report, trainer
 
 ROWS = 10_000
 # Sorting adds a logarithm, and ten times the rows no longer fit the processor's caches.
-MOST_GROWTH = 15
+MOST_GROWTH = 12
 # Below this, a peak is the allocator's doing.
 FEWEST_MEBIBYTES = 8
 _M_MMAP_THRESHOLD = -3
@@ -66,6 +66,8 @@ def calls(number, folder):
         "Results.padded": lambda: results.padded("input_ids"),
         "Results.to_arrow": results.to_arrow,
         "Results.export": lambda: results.export(folder / "rows.parquet"),
+        "Results.by": lambda: results.by([row % 7 for row in range(number)]),
+        "compare": lambda: bl.compare(results, results),
         "gather": lambda: bl.gather(dict(batch)),
         "pad_across_processes": lambda: bl.pad_across_processes(dict(batch)),
         "hf.Trainer.predict": lambda: trainer(model, bl.Collator(), folder, hf.Trainer, {"max_tokens": 4096}).predict(

@@ -38,10 +38,10 @@ def require_same_rows(a: Scorecard, b: Scorecard, same: Sequence[str]) -> None:
         b.record.command,
     ):  # A prompt, a limit and the model's own classes make all but the file's columns.
         stored = {name: pair for name, pair in pairs.items() if a.has(name) and b.has(name)}
-        if "label" in stored and _are_renamed(a, b):
-            del stored["label"]
         if _identify(stored, pairs.get(IDS)):
-            _require_equal(stored, hint)
+            _require_equal({name: pair for name, pair in stored.items() if name != "label"}, hint)
+            if "label" in stored and not _are_renamed(a, b):
+                _require_equal({"label": stored["label"]}, hint)
             return
     elif is_whole and a.record.about.get("tokenizer") != b.record.about.get("tokenizer"):
         texts = {name: pair for name, pair in pairs.items() if name not in _TOKENISED or _are_classes(name, a, b)}
