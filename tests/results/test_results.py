@@ -5,12 +5,13 @@ import json
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from pyarrow import parquet
 
 import batchloom as bl
-from batchloom.results import export, opening
+from batchloom.results import opening, reader
 from tests.support import plain
 
 ROWS = [{"input_ids": list(range(5, 5 + n)), "name": f"r{n}"} for n in (3, 1, 4, 2)]
@@ -168,7 +169,7 @@ def expected_table():
 
 
 def test_tables(results, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_BLOCK_ROWS", 3)
+    monkeypatch.setattr(reader, "_BLOCK_ROWS", 3)
     assert results.to_arrow().to_pylist() == expected_table()
     assert list(results.to_dataset()) == list(results.to_dataset(tmp_path / "rows.arrow")) == expected_table()
     assert results.to_pandas()["count"].tolist() == [3, 1, 4, 2]
@@ -190,7 +191,7 @@ READERS = {
 
 @pytest.mark.parametrize("kind", READERS)
 def test_export(results, tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(export, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 100)
     results.export(tmp_path / f"rows.{kind}")
     assert READERS[kind](tmp_path / f"rows.{kind}") == expected_table()
 
@@ -219,3 +220,15 @@ def test_a_column_of_mixed_types_is_exported_as_json_and_nan_is_reported(evaluat
 def test_an_export_that_cannot_be_written_is_refused(results, tmp_path, name):
     with pytest.raises(bl.BatchError, match="rows"):
         results.export(tmp_path / name)
+
+
+def test_one_column_of_equal_shapes_is_exported_as_npy(evaluate, tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_BLOCK_ROWS", 3)
+    halves = lambda _, batch: {"ids": batch["input_ids"], "sums": batch["input_ids"].sum(1)[:, None].bfloat16() / 2}  # noqa: E731
+    results, file = evaluate(ROWS, halves, ["ids", "sums", "name"]), tmp_path / "a.npy"
+    results.export(file)
+    assert (np.load(file).dtype, np.load(file).tolist()) == ("float32", [[sum(row["input_ids"]) / 2] for row in ROWS])
+    for column, message in (("ids", "dataset row 1: .*one shape"), ("name", "array of numbers"), ("x", "not kept")):
+        with pytest.raises(bl.BatchError, match=message):
+            results.export(file, column)
+    assert np.load(file).shape == (4, 1)
