@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from batchloom.hf.generation import TrainerGenerate
 from batchloom.hf.scoring import Progress, RowsInOrder, Scoring
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, SmoothedLoss, TrainerStep
 from batchloom.hf.subclasses import has_own_loss, has_own_step
+from batchloom.hf.zero import stepping_together, steps_are_alike, uses_zero_3
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.results.scoring.metrics import Metrics
@@ -163,8 +164,10 @@ class Evaluation:
         trainer, collator = self._trainer, self._collator
         loss: LossFunction | None = None
         has_default_loss = wants_loss and not (has_own_loss(trainer) or self._options.loss)
-        # The default step would leave out a router's term, which the trainer's loss has.
-        if has_default_loss and not step.prediction_names and not config_value(trainer.model, "output_router_logits"):
+        is_zero_3 = uses_zero_3(trainer)
+        # The default step would leave out a router's term, which the trainer's loss has, and it reads weights directly.
+        may_use_default = not (is_zero_3 or config_value(trainer.model, "output_router_logits"))
+        if has_default_loss and not step.prediction_names and may_use_default:
             # It runs a vocabulary head on the scored positions only.
             step = None if isinstance(getattr(collator, "objective", None), Objective) else step
         if wants_loss and self._options.loss is not None:
@@ -172,11 +175,17 @@ class Evaluation:
         elif wants_loss and SmoothedLoss.is_used(trainer) and getattr(collator, "packing", None) is None:
             loss = SmoothedLoss(trainer)
         window = None if relay is None else lambda: _BATCHES_A_WINDOW * trainer.args.eval_batch_size
-        lockstep = Lockstep(Ranks(alone=trainer.args.world_size == 1))
         options = replace(self._options, step=step, keep=kept_names(keep), wants_loss=wants_loss, loss=loss)
+        alone = trainer.args.world_size == 1
+        if is_zero_3 and not alone and (step is not self._step or self._generates or not steps_are_alike(trainer)):
+            warn("under ZeRO-3 all ranks must run the same modules, so here each of them runs every row.")
+            alone = True
+        lockstep = Lockstep(Ranks(alone=alone))
+        options = replace(options, share=False) if is_zero_3 else options
+        together = stepping_together(trainer, step, lockstep) if is_zero_3 and not alone else nullcontext()
         sink = InMemory(Metrics(None), relay or Keeper(DEFAULT_MEMORY_LIMIT), lockstep, passes_rows_on=bool(relay))
         # Autocast here tells the check how much rounding to expect.
-        with lockstep.guard(), trainer.accelerator.autocast(), suppress(NeedsBatchesError):
+        with lockstep.guard(), trainer.accelerator.autocast(), together, suppress(NeedsBatchesError):
             rows = self._data.narrowed(options.lengths, self._carried)
             return Run(trainer.model, rows, collator, options, lockstep, window).complete(sink, progress)
         raise NotByRowsError(str(CoupledLossError()))  # Its advice is not for a trainer.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class TrainerStep:
 
     Attributes:
         prediction_names: The outputs that make up the predictions, known after the first calls. A row may lack some.
+        before, first_batch: What is called before each step, and the batch of the first.
     """
 
     def __init__(
@@ -54,9 +55,13 @@ class TrainerStep:
         # Some trainers take a second pass to get the logits.
         self._is_loss_only = not (predicts or self._loss or self._kept - {"loss", "loss_weight"})
         self._outputs: list[Any] = []
+        self.before: Callable[[], None] | None = None
+        self.first_batch: Any = None
 
     def __call__(self, model: Any, batch: Batch) -> dict[str, Any]:
-        trainer = self._trainer
+        trainer, self.first_batch = self._trainer, self.first_batch or batch
+        if self.before:
+            self.before()
         # Lists that another collator made are the model's, as in the stock loop.
         given = {**batch, **({} if isinstance(self._data.collator, Collator) else batch.meta)}
         left_out = {*self._hidden, *self._data.spare(batch)}

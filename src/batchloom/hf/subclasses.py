@@ -42,10 +42,8 @@ def shares_rows_between_ranks(trainer: Any) -> bool:
 
 
 def needs_equal_steps(trainer: Any) -> str | None:
-    """The name of a set-up under which no rank may run the model without the others."""
+    """The name of a set-up under which only the stock loop can run the model."""
     state = trainer.accelerator.state
-    if trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3:
-        return "DeepSpeed ZeRO-3"
     if trainer.is_fsdp_enabled and getattr(state.fsdp_plugin, "fsdp_version", 1) != 2:
         return "FSDP1"
     if trainer.args.device.type == "xla":
