@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -172,6 +173,13 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             inputs = inputs.to(self.args.device, non_blocking=self.args.device.type == "cuda")
         compute_loss = mean_loss if self._uses_log_probs else self.compute_loss
         return weighted_step(self, lambda: step(model, inputs, share[0]), share[1], compute_loss)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if output_dir and self.is_in_train and self.args.load_best_model_at_end:
+            # Each rank looks for the best checkpoint's folder next. In older transformers, one that looked before the
+            # first rank had made it would end with other weights.
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+        super().save_model(output_dir, *args, **kwargs)
 
     # Evaluation.
 
