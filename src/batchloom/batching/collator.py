@@ -19,6 +19,7 @@ from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, WORD_IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.packing import Packing
+from batchloom.batching.processors import hears, sees, usual_fields
 from batchloom.batching.reading import Rows, check_rows
 from batchloom.core.errors import BatchError, count, require_positive, warn
 from batchloom.core.model import config_value, unwrap
@@ -35,7 +36,8 @@ class Collator:
         batch = collator([{"input_ids": [5, 6, 7], "label": 1}, {"input_ids": [8], "label": 0}])
 
     Args:
-        tokenizer: Supplies the pad id and the padding side. Text is not tokenised here.
+        tokenizer: Supplies the pad id and the padding side. Text is not tokenised here. A processor also says how its
+            sound or pictures are collated.
         pad_id: What `input_ids` are padded with. By default the tokenizer's pad or end token, or else 0.
         fields: Options by dotted field name. Those of a nested mapping apply to all that it holds.
         objective: Turns the padded batch into the one to train or evaluate on.
@@ -69,13 +71,16 @@ class Collator:
         model: Any = None,
     ) -> None:
         processor, tokenizer = tokenizer, getattr(tokenizer, "tokenizer", tokenizer)  # A processor holds its tokenizer.
+        self.processor = processor if hears(processor) or sees(processor) else None
+        if tokenizer is self.processor:  # It has no tokenizer.
+            tokenizer = None
         if tokenizer is not None and not hasattr(tokenizer, "pad_token_id"):
             raise BatchError(
                 f"the first argument of Collator is a tokenizer, but got a {type(tokenizer).__name__}. "
                 "Write Collator(tokenizer), Collator(pad_id=0), or collate(rows)."
             )
         require_positive(multiple_of=multiple_of, max_length=max_length)
-        self.fields = dict(fields or {})
+        self.fields = usual_fields(self.processor) | dict(fields or {})
         for name, field in self.fields.items():
             if not isinstance(field, Field):
                 raise BatchError(f"expected a Field(...) in fields=, but got {field!r}.", field=name)

@@ -23,7 +23,17 @@ from batchloom.batching.joins import (
     read_list,
     rows_to_join,
 )
-from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, POSITIONS, TOKEN_POSITIONS, label_alias
+from batchloom.batching.names import (
+    DECODER,
+    IDS,
+    LABELS,
+    MASK,
+    PER_TOKEN,
+    PIXEL_MASK,
+    POSITIONS,
+    TOKEN_POSITIONS,
+    label_alias,
+)
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.shapes import check_shapes, fill_absent
@@ -343,7 +353,8 @@ def assemble(entries: dict[Path, Entry], lists: dict[Path, tuple[list[Any], List
             tensors[path] = placement.place(entry.ragged)
         except BatchError as error:
             raise BatchError(f"{error.problem} Use Field(pad=) or Field(dtype=).", field=name_of(path)) from None
-        masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]
+        has_own = entry.field.mask == PIXEL_MASK and (PIXEL_MASK,) in entries  # The processor may have padded already.
+        masks = [] if entry.field.mask is None or has_own else [(entry.field.mask, entry.vary)]
         if path[-1] == IDS and placement.widths and (*path[:-1], MASK) not in entries and entry.field.mask != MASK:
             masks.append((MASK, tuple(range(len(placement.widths)))))
         made = {name: _mask(placement, axes) for name, axes in (() if placement.packed else masks)}

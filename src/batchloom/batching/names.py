@@ -12,6 +12,8 @@ COMPLETION = "completion_mask"
 LABEL_ALIASES = ("label", "label_ids")
 INPUT = "input"
 WORD_IDS = "word_ids"
+SECONDS = "seconds"
+PIXEL_MASK, ORIGINAL_SIZE, TARGETS, DETECTIONS = "pixel_mask", "orig_size", "targets", "detections"
 
 # One entry for each of `input_ids`, by definition.
 PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})

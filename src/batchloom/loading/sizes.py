@@ -69,7 +69,7 @@ class RowSizer:
         """
         if self._is_listed and first_id + stop - start > len(listed := self.lengths):  # type: ignore[arg-type]
             raise BatchError(f"lengths= has {len(listed)} entries, but the data has more rows.")  # type: ignore[arg-type]
-        sizes = np.ones((stop - start, 2), self.dtype)
+        sizes, source = np.ones((stop - start, 2), self.dtype), self._to_read(source)
         for done in range(0, len(sizes), step := len(sizes) or 1 if self._is_listed else source.block_rows):
             try:
                 if self._is_listed:
@@ -93,7 +93,7 @@ class RowSizer:
             return sizes
         ids = _spread(len(sizes), _REREAD_ROWS)
         with Borrowed(None, None, None).active():  # The user's random numbers do not depend on this second look.
-            again = self._as_run(self._measure(source.take(ids), True))
+            again = self._as_run(self._measure(self._to_read(source).take(ids), True))
         change = np.abs(again - sizes[ids]).max(axis=0)
         if not change.any():
             return sizes
@@ -113,6 +113,10 @@ class RowSizer:
             if positions > max_tokens and (sequences > self._most_sequences if num_rows is None else num_rows > 1):
                 return positions
         return None
+
+    def _to_read(self, source: IndexedRows) -> IndexedRows:
+        """The user's function, or another collator, may go by a row's values."""
+        return source if callable(self.lengths) or self._may_add_tokens else source.for_measuring()
 
     def _as_run(self, sizes: Array) -> Array:
         sizes = sizes if self.packs else self._rounded_up(sizes)

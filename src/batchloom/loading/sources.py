@@ -7,6 +7,7 @@ import dataclasses
 import os
 import sys
 import weakref
+from abc import ABC, abstractmethod
 from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -34,6 +35,20 @@ _UNCHANGING = frozenset({int, float, bool, str, bytes, type(None)})
 _gave_rows: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
+class LargeRows(ABC):
+    """A map-style dataset whose rows are costly to make, and can be measured without that."""
+
+    @abstractmethod
+    def outlines(self) -> LargeRows:
+        """The same rows with the same shapes, but without the values of their large fields."""
+
+
+def _outlines_of(data: Any) -> Any:
+    if type(data) is Subset and (inner := _outlines_of(data.dataset)) is not None:
+        return Subset(inner, data.indices)
+    return data.outlines() if isinstance(data, LargeRows) else None
+
+
 class IndexedRows:
     """A list, or any map-style dataset. Its rows are `is_stored` if reading them runs none of the user's code."""
 
@@ -41,7 +56,10 @@ class IndexedRows:
         self.data = data
         self.is_stored = type(data) in (list, tuple, *ARROW_TABLES)
         # How many rows to read at a time. A dataset that decodes its rows must never have many of them in memory.
-        self.block_rows = 65536 if self.is_stored else 256
+        self.block_rows = 65536 if self.is_stored else 256 if _outlines_of(data) is None else 16
+
+    def for_measuring(self) -> IndexedRows:
+        return self if (outlines := _outlines_of(self.data)) is None else IndexedRows(outlines)
 
     def __len__(self) -> int:
         return len(self.data)

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.choices import Choices
+from batchloom.batching.processors import detects
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import Borrowed, ModelInfo, parameters_of
 from batchloom.core.turns import own_turn
@@ -25,12 +26,14 @@ from batchloom.loading.sources import IndexedRows, open_source
 from batchloom.results.results import Results
 from batchloom.results.scoring.metrics import Metrics
 from batchloom.running.executors.choices import ChoicesExecutor
+from batchloom.running.executors.ctc import CTCCall
 from batchloom.running.executors.decode import DecodeExecutor, why_not_decoded
+from batchloom.running.executors.detection import DetectionCall, scoring_boxes
 from batchloom.running.executors.device import Transfer, transfer_for
 from batchloom.running.executors.forward import ForwardExecutor
 from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.language import LanguageExecutor
-from batchloom.running.executors.model_call import CTCCall, ModelCall
+from batchloom.running.executors.model_call import ModelCall
 from batchloom.running.executors.prefixes import PrefixExecutor, why_not_shared
 from batchloom.running.executors.tagging import TaggingExecutor, tags_in_windows
 from batchloom.running.inputs.collators import CollatorInfo, for_evaluation
@@ -50,6 +53,9 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
         return GenerateExecutor(model, collator, options, options.step, transfer)
     if options.step is None and CTCCall.fits(model, collator.tokenizer):
         return ForwardExecutor(model, collator, options, CTCCall(model, options, collator.tokenizer), transfer)
+    if options.step is None and detects(collator.processor):
+        detect = DetectionCall(model, options, collator.processor)
+        return ForwardExecutor(model, collator, scoring_boxes(options), detect, transfer)
     if tags_in_windows(model, collator, options):
         return TaggingExecutor(model, collator, options, options.step or ModelCall(model, options), transfer)
     if options.step is not None:

@@ -10,9 +10,13 @@ import pyarrow as pa
 from torch.utils.data import IterableDataset
 
 from batchloom.batching.names import COMPLETION, IDS
+from batchloom.batching.processors import hears, sees
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
 from batchloom.loading.sources import IndexedRows, Stream, is_instance, open_source
+from batchloom.media.rows import Convert, ConvertedRows, ConvertedStream
+from batchloom.media.speech import Speech
+from batchloom.media.vision import Vision
 from batchloom.text.encoder import Encoder
 from batchloom.text.examples import COLUMNS, LABEL
 
@@ -33,6 +37,10 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
     A list, an Arrow table, a `DataFrame` and a `datasets` data set each give another of their kind. Any other map-style
     dataset gives one too, and a stream gives a stream that is encoded as it is read.
 
+    With a speech model's processor, `audio` becomes the model's inputs and `seconds`, and `text` gives `labels`. With
+    an image processor, `image` becomes `pixel_values`, and a detector's `objects` become `labels` and `targets`. These
+    rows are converted when they are read, so the result is a map-style dataset or a stream.
+
     Args:
         data: As for `loader`.
         tokenizer: A transformers tokenizer. Messages need its chat template.
@@ -40,6 +48,8 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
             is cut as the tokenizer would cut it.
         separator: Goes between a prompt and a choice that are both text. Nothing goes before a `completion`.
     """
+    if hears(tokenizer) or sees(tokenizer):
+        return _convert(data, Speech(tokenizer) if hears(tokenizer) else Vision(tokenizer), max_length)
     job = _Job(Encoder(tokenizer, max_length, separator))
     if is_instance(data, "datasets", "IterableDataset"):
         return data.with_format(None).map(job.map_batch, batched=True, batch_size=_BLOCK_ROWS, with_indices=True)
@@ -58,6 +68,15 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
     if isinstance(data, (list, tuple)):
         return [{**row, **fields} for row, fields in zip(data, gained, strict=True)]
     return EncodedRows(source, gained)
+
+
+def _convert(data: Any, convert: Convert, max_length: int | None) -> Any:
+    if max_length is not None:
+        raise BatchError("max_length= cuts text, and never a clip, a picture or its labels. Leave it out.")
+    if not isinstance(source := open_source(data), Stream):
+        return ConvertedRows(source, convert)
+    stream = ConvertedStream(source, convert)
+    return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
 
 
 def _starts(data: Any) -> range:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from batchloom.batching.names import IGNORE
+from batchloom.batching.names import DETECTIONS, IGNORE
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints, Layout
 from batchloom.core.ragged import Ragged
@@ -171,6 +171,11 @@ def _option(metric: Any, name: str) -> Any:
         if hasattr(metric, "__dict__")
         else None
     )
+
+
+def require_corners(metric: Any, scores: Scores) -> None:
+    if scores.name == DETECTIONS and (form := _option(metric, "box_format")) not in (None, "xyxy"):
+        raise BatchError(f"its boxes are corners, but the metric has box_format={form!r}. Leave that out.", DETECTIONS)
 
 
 def scores_sequences(metric: Any) -> bool:

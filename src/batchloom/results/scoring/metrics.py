@@ -15,7 +15,14 @@ from batchloom.core.layout import Layout
 from batchloom.core.ragged import Ragged
 from batchloom.core.tree import map_leaves
 from batchloom.results.chunk import take_cells
-from batchloom.results.scoring.metric_inputs import MetricInputs, Scores, pair_up, scores_sequences, vector_size_of
+from batchloom.results.scoring.metric_inputs import (
+    MetricInputs,
+    Scores,
+    pair_up,
+    require_corners,
+    scores_sequences,
+    vector_size_of,
+)
 
 # The name of scores whose predictions are the targets' log-probabilities, in place of logits.
 LOG_PROBS = "<log_probs>"
@@ -111,6 +118,8 @@ class Metrics:
     ) -> None:
         if torch.is_tensor(guesses):
             guesses, wanted = self._inputs.prepare(metric, scores, guesses, wanted, as_one_row)
+        else:
+            require_corners(metric, scores)
         try:
             metric.update(guesses, wanted)
         except (ValueError, RuntimeError, TypeError, AttributeError, IndexError) as error:

@@ -273,10 +273,11 @@ class Generate:
         room = None if is_seq2seq or info.context is None else info.context - self.max_new_tokens
         # A row that reaches the switch of a rotary scaling would take the others across it.
         below_switch = float("inf") if info.rope_switch is None else info.rope_switch - self.max_new_tokens
+        are_long = _long_clips(info, batch)
         options = [repr(map_leaves(_as_python, own)) for own in row_options(info, batch)]
         return [
             ("alone", row)
-            if room is not None and length > room
+            if are_long[row] or (room is not None and length > room)
             else (
                 (by_length or length > below_switch) and length,
                 holds_the_answer(batch) or prefix,
@@ -317,7 +318,7 @@ class Generate:
         made, times = (made["sequences"].cpu(), made.get(_TIMES)) if isinstance(made, Mapping) else (made.cpu(), None)
         copies = len(made) // batch.num_rows
         made = made[:, (start := self._prompt_width(info, inputs, made, copies)) :]
-        if config_value(model, "model_type") == "whisper" and made.shape[1] < most and stops.ends:
+        if _is_whisper(info) and made.shape[1] < most and stops.ends:
             # It strips the end token and then pads with it, so the longest row alone would be without one.
             made = torch.nn.functional.pad(made, (0, 1), value=stops.ends[0])
         rows = [watcher.completion(place // copies, own, most) for place, own in enumerate(made.tolist())]
@@ -408,14 +409,25 @@ class GenerateExecutor(ForwardExecutor):
 
 
 def option_names(info: ModelInfo, batch: Batch) -> set[str]:
-    """The fields that `generate` takes as options. For a model other than Whisper, a tensor is an input."""
+    """The fields that the model's own `generate` takes as options. Except for Whisper, a tensor is an input."""
+    import transformers
+
     if not hasattr(info.inner, "generate"):
         return set()
-    generate, forward = (
-        parameters_of(getattr(info.inner, name, info.inner.generate))[0] for name in ("generate", "forward")
-    )
-    is_whisper = config_value(info.inner, "model_type") == "whisper"
-    return (generate.keys() - forward.keys() - {"inputs"}) & {*batch.meta, *(batch if is_whisper else ())}
+    others = transformers.GenerationMixin.generate, getattr(info.inner, "forward", info.inner.generate)
+    names = set(parameters_of(info.inner.generate)[0]).difference(*(parameters_of(other)[0] for other in others))
+    return names & {*batch.meta, *(batch if _is_whisper(info) else ())}
+
+
+def _is_whisper(info: ModelInfo) -> bool:
+    return bool(config_value(info.inner, "model_type") == "whisper")
+
+
+def _long_clips(info: ModelInfo, batch: Batch) -> list[bool]:
+    """Whisper transcribes a clip of over 30 seconds in another way, and with it all the clips of its batch."""
+    if not _is_whisper(info) or (features := batch.placed("input_features")) is None:
+        return [False] * batch.num_rows
+    return (features[1].layout.shapes[:, -1] > 2 * info.inner.config.max_source_positions).tolist()  # type: ignore[no-any-return]
 
 
 def row_options(info: ModelInfo, batch: Batch) -> list[dict[str, Any]]:

@@ -120,29 +120,6 @@ class ReadingStep(NamedTuple):
         return {**outputs, **self.read(outputs, batch)}
 
 
-class CTCCall(ModelCall):
-    """Adds each row's greedy transcript. It is each frame's likeliest token until the padding has been cut off."""
-
-    def __init__(self, model: ModelInfo, options: Options, tokenizer: Any) -> None:
-        super().__init__(model, options)
-        self._tokenizer, self._is_scored = tokenizer, options.predictions == "text"
-
-    @staticmethod
-    def fits(model: ModelInfo, tokenizer: Any) -> bool:
-        return model.is_transformers and type(model.inner).__name__.endswith("ForCTC") and hasattr(tokenizer, "decode")
-
-    def __call__(self, model: Any, batch: Batch) -> Any:
-        outputs = super().__call__(model, batch)
-        if self._is_scored or "text" not in batch.meta:  # Otherwise the name means the rows' own.
-            outputs["text"] = outputs["logits"].argmax(-1)
-        return outputs
-
-    def by_row(self, columns: dict[Path, Cells]) -> dict[Path, Cells]:
-        if (ids := columns.get(("text",))) is not None:
-            columns["text",] = [self._tokenizer.decode(ids[row].tolist()) for row in range(len(ids))]
-        return columns
-
-
 def _renamed(batch: Batch, names: dict[str, str]) -> Batch:
     renamed = batch.copy()
     renamed.clear()

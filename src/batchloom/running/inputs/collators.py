@@ -32,6 +32,7 @@ class CollatorInfo:
     fields: Mapping[str, Field]
     packs: bool
     tokenizer: Any
+    processor: Any
 
     @classmethod
     def of(cls, collator: Any) -> CollatorInfo:
@@ -42,6 +43,7 @@ class CollatorInfo:
             fields=collator.fields if isinstance(collator, Collator) else {},
             packs=getattr(collator, "packing", None) is not None,
             tokenizer=getattr(collator, "tokenizer", None),
+            processor=collator.processor if isinstance(collator, Collator) else None,
         )
 
 

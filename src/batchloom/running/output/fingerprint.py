@@ -21,6 +21,7 @@ from torch import nn
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import DEFAULT_FIELD
 from batchloom.batching.objectives.base import Objective
+from batchloom.batching.processors import usual_fields
 from batchloom.core.errors import BatchError, option
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.models import is_sharded
@@ -161,6 +162,7 @@ def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
             "fields": {
                 name: {key: value for key, value in vars(field).items() if value != defaults[key]}
                 for name, field in own.fields.items()
+                if field != usual_fields(own.processor).get(name)
             },
             "objective": {type(objective).__name__: objective.settings()} if isinstance(objective, Objective) else None,
             "max_length": own.max_length,

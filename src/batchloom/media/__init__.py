@@ -1,0 +1,1 @@
+"""Clips and pictures to the inputs of speech and vision models."""
