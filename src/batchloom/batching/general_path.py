@@ -75,7 +75,9 @@ def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, flo
     for source, values in columns.items():
         path = (LABELS,) if source == alias else source
         if field_for(fields, source).join == "list":
-            lists[path] = read_list(as_objects(values), source, fields)
+            listed = read_list(as_objects(values), source, fields)
+            # A model takes any labels that are not `None` as a reason to compute its loss.
+            lists |= {} if path == (LABELS,) and all(own is None for own in listed[0]) else {path: listed}
             continue
         try:
             entry = _read_field(values, path, field_for(fields, source), pads, columns.get((IDS,)))

@@ -12,6 +12,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import DETECTIONS, LABELS, ORIGINAL_SIZE, TARGETS
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo
+from batchloom.running.executors.bounds import without_labels
 from batchloom.running.executors.model_call import ModelCall
 from batchloom.running.options import Options
 
@@ -23,10 +24,11 @@ class DetectionCall(ModelCall):
 
     def __init__(self, model: ModelInfo, options: Options, processor: Any) -> None:
         super().__init__(model, options)
-        self._processor = processor
+        self._processor, self._wants_loss = processor, options.wants_loss
 
     def __call__(self, model: Any, batch: Batch) -> Any:
-        outputs = super().__call__(model, batch)
+        is_unlabelled = not self._wants_loss or all(own is None for own in batch.get(LABELS, ()))
+        outputs = super().__call__(model, without_labels(batch) if is_unlabelled else batch)
         if hasattr(outputs, "pred_boxes"):
             # In half precision a box's corner would be pixels off.
             exact = SimpleNamespace(logits=outputs.logits.float(), pred_boxes=outputs.pred_boxes.float())
