@@ -1,6 +1,7 @@
 """Every Python block of the manual runs: a page's blocks in order, among the objects that it takes for granted."""
 
 import ast
+import contextlib
 import re
 from pathlib import Path
 
@@ -79,7 +80,10 @@ def test_a_recipe_is_a_whole_program_that_prints_its_result(recipe, tmp_path, mo
     program = "".join(blocks(recipe))
     if '"data/' in program:
         Path("data").symlink_to(request.getfixturevalue("public_data"))
-    exec(compile(program, "the recipe", "exec"), {"__name__": "__main__"})
+    if "`torchvision`" in recipe:  # Its usual wheel does not load beside a CPU build of torch, so it may be absent.
+        pytest.importorskip("timm")
+    with pytest.warns(bl.BatchWarning) if "a warning says" in recipe.lower() else contextlib.nullcontext():
+        exec(compile(program, "the recipe", "exec"), {"__name__": "__main__"})
     printed = capsys.readouterr().out
     assert printed
     assert not re.search(r"\bnan\b", printed)

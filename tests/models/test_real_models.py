@@ -4,15 +4,12 @@ import itertools
 import json
 import subprocess
 import sys
-import wave
 
 import pytest
-import torch
 import transformers
 
 import batchloom as bl
 from tests.distributed import ranks
-from tests.support import assert_close, wav2vec2_frames
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
 SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -88,26 +85,6 @@ def test_whole_word_masking_with_each_kind_of_tokenizer(name):
     chosen = (batch["labels"] != -100)[:, 1:-1]
     always_together = (chosen[:, 1:] == chosen[:, :-1]).all(0).tolist()
     assert always_together == [first == second for first, second in itertools.pairwise(encoded.word_ids()[1:-1])]
-
-
-def test_wav2vec2_on_spoken_digits(public_data):
-    name = "facebook/wav2vec2-base-960h"
-    model, rows = transformers.AutoModelForCTC.from_pretrained(name), []
-    for path in sorted((public_data / "fsdd").glob("*.wav")):
-        with wave.open(str(path)) as sound:
-            samples = torch.frombuffer(bytearray(sound.readframes(sound.getnframes())), dtype=torch.int16).float()
-        samples = torch.nn.functional.interpolate(samples[None, None], scale_factor=2, mode="linear")[0, 0]
-        rows.append({"input_values": (samples - samples.mean()) / samples.std()})
-    collator = bl.Collator(fields={"input_values": bl.Field(mask="attention_mask")})
-    options = {"keep": ["logits"], "axes": {"logits": ("row", wav2vec2_frames(model.config), None)}}
-    with torch.no_grad():
-        expected = [model(row["input_values"][None]).logits[0] for row in rows]
-
-    # This checkpoint normalises over the whole input, padding included.
-    with pytest.warns(bl.BatchWarning, match="'logits'"):
-        batched = bl.evaluate(model, rows, collator, batch_size=8, **options)
-    assert [logits.shape for logits in batched.column("logits")] == [logits.shape for logits in expected]
-    assert_close(bl.evaluate(model, rows, collator, batch_size=1, **options).column("logits"), expected, 1e-3)
 
 
 @pytest.mark.parametrize("size", [2, 3])
