@@ -77,7 +77,8 @@ def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, flo
         if field_for(fields, source).join == "list":
             listed = read_list(as_objects(values), source, fields)
             # A model takes any labels that are not `None` as a reason to compute its loss.
-            lists |= {} if path == (LABELS,) and all(own is None for own in listed[0]) else {path: listed}
+            if path != (LABELS,) or any(own is not None for own in listed[0]):
+                lists[path] = listed
             continue
         try:
             entry = _read_field(values, path, field_for(fields, source), pads, columns.get((IDS,)))

@@ -28,7 +28,7 @@ def detects(processor: Any) -> bool:
 def usual_fields(processor: Any) -> dict[str, Field]:
     if hears(processor):
         has_long_clips = hasattr(getattr(processor, "feature_extractor", processor), "n_samples")
-        return {SECONDS: _META} | ({"input_features": Field(vary=1)} if has_long_clips else {})
+        return {SECONDS: _META} | ({"input_features": Field(vary=(1,))} if has_long_clips else {})
     if not sees(processor):
         return {}
     if not detects(processor):

@@ -47,7 +47,7 @@ class RowLines:
 def run_check(table: Table, dialect: Dialect, options: CheckOptions, page: Path | None, as_json: bool) -> bool:
     """Returns whether the data is free of faults."""
     is_meant_as_text = options.text or options.tokenizer or options.model or any(map(table.has, (*TEXTS, *WORDS)))
-    is_meant_as_text = is_meant_as_text or table.group_keys or has_examples(table, options)
+    is_meant_as_text = is_meant_as_text or bool(table.group_keys) or has_examples(table, options)
     is_text = (
         options.text
         or options.choices

@@ -336,7 +336,7 @@ class _ArrowStream:
         self._data = data
 
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        return iter(arrow_reader(self._data))
+        yield from arrow_reader(self._data)
 
 
 def _open_frame(frame: Any) -> IndexedRows:

@@ -139,7 +139,7 @@ def part_of_records(file: DataFile | str, records: Callable[[Skipped], Iterator[
 
     Records that are made from another part's have only its name as their `file`.
     """
-    name, check_unchanged = (file, lambda: None) if isinstance(file, str) else (file.name, file.check_unchanged)
+    name = file if isinstance(file, str) else file.name
     skipped, rows, seen = Skipped(), 0, dict[str, None]()
     for place, _, values in records(skipped):
         rows += 1
@@ -154,7 +154,8 @@ def part_of_records(file: DataFile | str, records: Callable[[Skipped], Iterator[
             places.append(place)
             held.append(values)
             if (characters := characters + size) >= BLOCK_CHARACTERS or len(held) == most_rows:
-                check_unchanged()
+                if not isinstance(file, str):
+                    file.check_unchanged()
                 yield Block(name, unit, places, held)
                 places, held, characters = [], [], 0
         if held:
