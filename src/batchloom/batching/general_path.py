@@ -23,7 +23,17 @@ from batchloom.batching.joins import (
     read_list,
     rows_to_join,
 )
-from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, POSITIONS, TOKEN_POSITIONS, label_alias
+from batchloom.batching.names import (
+    DECODER,
+    IDS,
+    LABELS,
+    MASK,
+    PER_TOKEN,
+    PIXEL_MASK,
+    POSITIONS,
+    TOKEN_POSITIONS,
+    label_alias,
+)
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.shapes import check_shapes, fill_absent
@@ -65,7 +75,10 @@ def read_entries(rows: Rows, fields: Mapping[str, Field], pads: Mapping[str, flo
     for source, values in columns.items():
         path = (LABELS,) if source == alias else source
         if field_for(fields, source).join == "list":
-            lists[path] = read_list(as_objects(values), source, fields)
+            listed = read_list(as_objects(values), source, fields)
+            # A model takes any labels that are not `None` as a reason to compute its loss.
+            if path != (LABELS,) or any(own is not None for own in listed[0]):
+                lists[path] = listed
             continue
         try:
             entry = _read_field(values, path, field_for(fields, source), pads, columns.get((IDS,)))
@@ -351,7 +364,8 @@ def assemble(entries: dict[Path, Entry], lists: dict[Path, tuple[list[Any], List
             tensors[path] = placement.place(entry.ragged)
         except BatchError as error:
             raise BatchError(f"{error.problem} Use Field(pad=) or Field(dtype=).", field=name_of(path)) from None
-        masks = [] if entry.field.mask is None else [(entry.field.mask, entry.vary)]
+        has_own = entry.field.mask == PIXEL_MASK and (PIXEL_MASK,) in entries  # The processor may have padded already.
+        masks = [] if entry.field.mask is None or has_own else [(entry.field.mask, entry.vary)]
         if path[-1] == IDS and placement.widths and (*path[:-1], MASK) not in entries and entry.field.mask != MASK:
             masks.append((MASK, tuple(range(len(placement.widths)))))
         made = {name: _mask(placement, axes) for name, axes in (() if placement.packed else masks)}

@@ -13,6 +13,8 @@ PLACES = "token_places"
 LABEL_ALIASES = ("label", "label_ids")
 INPUT = "input"
 WORD_IDS = "word_ids"
+SECONDS = "seconds"
+PIXEL_MASK, ORIGINAL_SIZE, TARGETS, DETECTIONS = "pixel_mask", "orig_size", "targets", "detections"
 
 # One entry for each of `input_ids`, by definition.
 PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})
