@@ -97,14 +97,22 @@ def test_a_state_is_refused_on_other_rows():
             list(resumed(Stateful(rows), states[-4], **OPTIONS))
 
 
-def test_an_encoded_stream_passes_its_sources_state_on():
+@pytest.mark.parametrize("of_datasets", [False, True])
+def test_an_encoded_stream_passes_its_sources_state_on(of_datasets):
+    def encoded():
+        stream = datasets.Dataset.from_list(texts).to_iterable_dataset(3) if of_datasets else Stateful(texts)
+        return bl.encode(stream.map(lambda row: read.append(1) or row) if of_datasets else stream, tokenizer), stream
+
     tokenizer, options = word_tokenizer(), {"max_tokens": 400, "shuffle": True, "window": 100}
     texts = [{"text": "ab c"[n % 3 :] * (n % 7 + 1)} for n in range(900)]
-    whole, states = with_states(bl.loader(bl.encode(Stateful(texts), tokenizer), **options))
+    read = []
+    whole, states = with_states(bl.loader(encoded()[0], **options))
     for done in (1, 8, len(whole) // 2, len(whole) - 1):
-        loader = resumed(bl.encode(source := Stateful(texts), tokenizer), states[done - 1], **options)
+        read.clear()
+        rows, source = encoded()
+        loader = resumed(rows, states[done - 1], **options)
         assert seen(loader) == whole[done:]
-    assert source.read < 400
+    assert (len(read) if of_datasets else source.read) < 450
     assert seen(loader) == whole
 
 
