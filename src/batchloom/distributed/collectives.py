@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +59,8 @@ def gather(tree: Any, *, group: Any = None) -> Any:
 
     everyones = _exchange(describe, Ranks(group))
     paths = _agreed_paths(everyones)
-    gathered = {path: _rows(path, everyones, getattr(leaves.get(path), "device", None)) for path in paths}
+    with _without_garbage_collection():
+        gathered = {path: _rows(path, everyones, getattr(leaves.get(path), "device", None)) for path in paths}
     return gathered[()] if paths == [()] else nest((("tree", *path), rows) for path, rows in gathered.items())["tree"]
 
 
@@ -98,6 +101,18 @@ def pad_across_processes(tree: Any, *, fill: float = 0, side: str = "right", gro
         return functional.pad(leaf, sum(pairs, ()), value=fill) if any(gaps) else leaf
 
     return map_leaves(pad, tree)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A tensor for each of many rows makes Python search the whole heap again and again, which doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _split(path: Path, node: Any) -> Children:
