@@ -63,6 +63,16 @@ def test_only_the_assistants_turns_are_trained_on_and_each_example_has_its_loss(
     assert_close(weights(model), after_one_step(causal(), REFERENCE, 1))
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_plain_text_is_trained_on_from_its_second_token(form):
+    rows, collator = family_rows(9), bl.Collator(objective=bl.CausalLM(), **FORMS[form])
+    options = arguments(gradient_accumulation_steps=16, **ONE_STEP)
+    labelled = [{**row, "labels": row["input_ids"]} for row in rows]
+    loss = Trainer(model := causal(), options, collator, train_dataset=rows, max_tokens=40).train().training_loss
+    assert loss == pytest.approx(loss_alone(causal(), labelled, 1), rel=1e-5)
+    assert_close(weights(model), after_one_step(causal(), labelled, 1))
+
+
 def _one_step(form):
     trainer_for(model := causal(), form).train()
     return weights(model)

@@ -50,7 +50,7 @@ def unwrap(model: Any) -> Any:
 def _passes_through(model: nn.Module, child: nn.Module) -> bool:
     named, _ = parameters_of(type(model).forward)
     is_wrapper = type(model).__module__.startswith("torch.") or hasattr(child, "config")
-    return is_wrapper and list(named) == ["self"]
+    return is_wrapper and named.keys() <= {"self"}  # A decorator on DeepSpeed's `forward` hides even `self`.
 
 
 def parameters_of(function: Any) -> tuple[dict[str, inspect.Parameter], bool]:

@@ -1,4 +1,4 @@
-"""Models whose forward pass has collectives of its own: DDP and FSDP2."""
+"""Models whose forward pass has collectives of its own: DDP, FSDP and ZeRO-3."""
 
 from __future__ import annotations
 
@@ -33,6 +33,14 @@ def without_ddp(model: Any, *, together: bool, group: Any = None) -> Any:
 
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")
+
+
+def gathers_in_parts(layer: nn.Module) -> bool:
+    """Whether calling its `forward` gathers weights from all ranks. FSDP2 and ZeRO-3 gather its own before that."""
+    if any(type(part).__name__ == "FullyShardedDataParallel" for part in layer.modules()):
+        return True
+    parts = list(layer.modules())[1:]
+    return any(hasattr(part, "unshard") or any(hasattr(own, "ds_id") for own in part.parameters()) for part in parts)
 
 
 def fsdp_modules(model: Any) -> list[Any]:

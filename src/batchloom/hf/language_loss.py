@@ -48,4 +48,5 @@ def _why_another_loss(trainer: Any) -> str | None:
 def mean_loss(model: Any, inputs: Any, *_: Any, **__: Any) -> torch.Tensor:
     """In place of `compute_loss`."""
     total = log_probs(model, inputs, per_token=True).sum()
-    return -total / (inputs[LABELS] != IGNORE).sum().clamp(min=1).to(total.device)  # type: ignore[no-any-return]
+    # A shared batch's labels are by row, and nothing predicts a row's first.
+    return -total / (inputs[LABELS][:, 1:] != IGNORE).sum().clamp(min=1).to(total.device)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Log-probabilities with gradients and without logits: each tile of them is made again in the backward pass.
 
 For one forward pass, a function stands in for the vocabulary head's `forward`. So it runs where the head does, under
-the model's own autocast and with the weights that FSDP has gathered.
+the model's own autocast and with the weights that FSDP or ZeRO-3 has gathered.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import ModelInfo
+from batchloom.distributed.models import gathers_in_parts
 from batchloom.running.executors.vocabulary_head import Steps, made_up_logits, steps_after_head, tile_for
 from batchloom.running.unbatch.outputs import named_outputs
 
@@ -35,7 +37,7 @@ def target_log_probs(
     guesses = _guesses_for(model)
     while guesses:
         head = _Head(model, guesses[0], width, places, targets)
-        with swapped(_running, head=head), swapped(model.head, forward=_stand_in()):
+        with swapped(_running, head=head), swapped(model.head, forward=_stand_in()), _among_outputs(model.model, head):
             logits = _logits(model, inputs)
         if not head.calls:  # The model uses the head's weights without calling it.
             guesses.clear()
@@ -54,10 +56,17 @@ def target_log_probs(
 
 def _guesses_for(model: ModelInfo) -> list[Steps]:
     # A head with sharded parts would gather them for each tile, and the ranks have different numbers of those.
-    if model.head is None or any(hasattr(part, "unshard") for part in list(model.head.modules())[1:]):
+    if model.head is None or gathers_in_parts(model.head):
         return []
     steps = steps_after_head(model)
     return _guesses.setdefault(model.inner, [steps, []] if steps else [[]])  # Some use such a setting before the head.
+
+
+def _among_outputs(model: Any, head: _Head) -> AbstractContextManager[Any]:
+    """After a plain `backward()`, DeepSpeed divides by its accumulation steps at the outputs of its module."""
+    if not type(model).__module__.startswith("deepspeed."):
+        return nullcontext()
+    return model.module.register_forward_hook(lambda *call: {**named_outputs(call[2]), "scores": head.scores})  # type: ignore[no-any-return]
 
 
 def _logits(model: ModelInfo, inputs: dict[str, Any]) -> torch.Tensor:
@@ -101,7 +110,7 @@ class _Head:
         self._layer, self._forward, self._after, self._columns = model.head, model.head.forward, after, model.classes
         self._width, self._places, self._targets = width, places, targets
         self._is_linear = getattr(self._forward, "__func__", None) is nn.Linear.forward
-        self.calls = 0
+        self.calls, self.scores = 0, torch.empty(0)
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         self.calls += 1
