@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +16,7 @@ from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain, w
 from batchloom.batching.field import Field
 from batchloom.batching.general_path import Read, align, assemble, limit_lengths, mark_packed, read_entries
 from batchloom.batching.isolation import check_isolation
+from batchloom.batching.media import Media
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, WORD_IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
@@ -35,7 +37,8 @@ class Collator:
         batch = collator([{"input_ids": [5, 6, 7], "label": 1}, {"input_ids": [8], "label": 0}])
 
     Args:
-        tokenizer: Supplies the pad id and the padding side. Text is not tokenised here.
+        tokenizer: Supplies the pad id and the padding side. Text is not tokenised here. With the processor of a
+            vision-language or audio-language model, the rows' `images` or `audio` are decoded and joined too.
         pad_id: What `input_ids` are padded with. By default the tokenizer's pad or end token, or else 0.
         fields: Options by dotted field name. Those of a nested mapping apply to all that it holds.
         objective: Turns the padded batch into the one to train or evaluate on.
@@ -50,6 +53,8 @@ class Collator:
         model: Tells the objective what it needs, and is checked to keep packed rows apart. The collator does not
             hold on to it.
     """
+
+    media: Media | None = None
 
     def __init__(
         self,
@@ -79,6 +84,9 @@ class Collator:
         for name, field in self.fields.items():
             if not isinstance(field, Field):
                 raise BatchError(f"expected a Field(...) in fields=, but got {field!r}.", field=name)
+        with suppress(BatchError):  # `encode` refuses such a processor, so the rows have its fields already.
+            self.media = Media.of(processor, self.fields)
+        self.fields = self.fields if self.media is None else self.media.fields | self.fields
         self.padding_side = padding_side or getattr(tokenizer, "padding_side", "right")
         if self.padding_side not in ("left", "right"):
             raise BatchError(f"padding_side is 'left' or 'right', but got {self.padding_side!r}.")
@@ -114,7 +122,7 @@ class Collator:
             )
         self.fields = dict.fromkeys(getattr(self.objective, "meta_fields", ()), Field(meta=True)) | self.fields
         if isinstance(self.objective, CausalLM):
-            self.objective = self.objective.bound(processor, None)
+            self.objective = self.objective.bound(processor, None).bound(self.media, None)
         self.bind_model(model)
 
     def bind_model(self, model: Any) -> None:
@@ -139,6 +147,10 @@ class Collator:
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
         rows = check_rows(rows, tuples=True)
+        if self.media is not None:
+            rows, placeholders = self.media.process(rows)
+            self.media.complete(batch := self.pad_in_general(rows), placeholders)
+            return batch
         if self.packing is None:
             try:
                 return PlainRows(read_plain(rows, self.fields), self).batch()

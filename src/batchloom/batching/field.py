@@ -89,6 +89,10 @@ class Field:
         return self.meta or self.join == "list"
 
 
+class MediaField(Field):
+    """One that a collator has declared for its processor's pictures or sounds."""
+
+
 DEFAULT_FIELD = Field()
 
 

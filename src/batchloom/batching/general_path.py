@@ -14,7 +14,7 @@ import torch
 
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.column import Column, report_rounding
-from batchloom.batching.field import Field, field_for, is_among, optional_advice, wants_numbers
+from batchloom.batching.field import Field, MediaField, field_for, is_among, optional_advice, wants_numbers
 from batchloom.batching.joins import (
     EDGES_PROBLEM,
     Listed,
@@ -23,7 +23,17 @@ from batchloom.batching.joins import (
     read_list,
     rows_to_join,
 )
-from batchloom.batching.names import DECODER, IDS, LABELS, MASK, PER_TOKEN, POSITIONS, TOKEN_POSITIONS, label_alias
+from batchloom.batching.names import (
+    DECODER,
+    GRIDS,
+    IDS,
+    LABELS,
+    MASK,
+    PER_TOKEN,
+    POSITIONS,
+    TOKEN_POSITIONS,
+    label_alias,
+)
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, among, as_objects, raw_columns, read_column
 from batchloom.batching.shapes import check_shapes, fill_absent
@@ -160,7 +170,10 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
     if present is not None:
         fill_value(pad, ragged.values.dtype)
         ragged = fill_absent(ragged, present, vary, pad)
-    return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
+    vanishes = isinstance(field, MediaField)
+    return Entry(
+        ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present, vanishes=vanishes)
+    )
 
 
 def _has_tokens_last(positions: Column, ids: Any) -> bool:
@@ -312,6 +325,10 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
     tokens = entries.get((IDS,))
     if tokens is None or tokens.ragged.layout.ndim != 1:
         raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
+    grid = next((name for name in sorted(GRIDS) if (name,) in entries), None)
+    if grid is not None and not ((POSITIONS,) in entries and entries[POSITIONS,].field.token_axis):
+        problem = "gives a picture's tokens positions of their own, which those of a pack would replace. Do not pack."
+        raise BatchError(problem, field=grid)
     if (positions := entries.get((POSITIONS,))) is not None and not positions.field.token_axis:
         del entries[POSITIONS,]
         lengths = tokens.ragged.layout.shapes[:, 0]

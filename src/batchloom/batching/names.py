@@ -17,6 +17,8 @@ WORD_IDS = "word_ids"
 PER_TOKEN = frozenset({IDS, MASK, "token_type_ids", "special_tokens_mask", "position_ids"})
 # Each holds the place of one of `input_ids`, so it moves when they are padded on the left.
 TOKEN_POSITIONS = frozenset({"start_positions", "end_positions"})
+# With these, Qwen2-VL gives a picture's tokens positions of its own making, unless it is handed `position_ids`.
+GRIDS = frozenset({"image_grid_thw", "video_grid_thw"})
 # The decoder's own sequence, which always pads on the right.
 DECODER = frozenset({"decoder_input_ids", "decoder_attention_mask"})
 

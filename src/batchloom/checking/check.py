@@ -78,7 +78,8 @@ def check(
             for rows in _stream_blocks(source.data):
                 checker.see(rows)
         else:
-            _see_indexed(checker, source)
+            has_media = getattr(collator, "media", None) is not None and not source.is_stored
+            _see_indexed(checker, source.in_small_blocks() if has_media else source)
     return checker.finish()
 
 

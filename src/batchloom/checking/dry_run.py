@@ -12,6 +12,7 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
+from batchloom.batching.media import MEDIA_BLOCK_ROWS
 from batchloom.batching.names import IDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.masking import Masking
@@ -153,7 +154,10 @@ class DryRun:
 
     def _batches(self, groups: list[Ints], costs: Ints) -> Iterator[Ints]:
         is_cheap = self._is_built_in and not isinstance(self._objective, PermutationLM)
-        budget = Budget(_PLACES if self.follows_our_rules else None, None if is_cheap else self._batch_size)
+        most_rows = (
+            MEDIA_BLOCK_ROWS if getattr(self._collator, "media", None) else None if is_cheap else self._batch_size
+        )
+        budget = Budget(_PLACES if self.follows_our_rules else None, most_rows)
         for places in groups:
             bounds = budget.cut(np.column_stack([np.ones_like(places), costs[places]]))
             yield from (places[start:stop] for start, stop in pairwise(bounds))

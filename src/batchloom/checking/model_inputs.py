@@ -12,6 +12,7 @@ import torch
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS, MASK
 from batchloom.checking.findings import Findings
+from batchloom.checking.pictures import PIXELS, picture_faults
 from batchloom.core.codec import dtype_name
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Ints
@@ -20,7 +21,6 @@ from batchloom.core.tree import name_of
 from batchloom.running.executors.model_call import ModelCall
 from batchloom.running.options import Options
 
-_PICTURE = "pixel_values"
 _INDEX_DTYPES = (torch.int64, torch.int32)
 _WHOLE_ROW_HEADS = ("ForSequenceClassification", "ForImageClassification", "ForAudioClassification")
 _PER_TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM", "ForCausalLM", "LMHeadModel")
@@ -55,6 +55,8 @@ class ModelInputs:
             for name, problem, kind in (*self._tokens(batch), *self._picture(batch), *self._labels(batch)):
                 source = getattr(batch.known_placements.get((name,)), "source", None)
                 findings.add(kind, name_of(source or (name,)), rows, problem)
+            for name, position, problem in picture_faults(batch, self._model.inner.config):
+                findings.add("placeholders", name, rows[[position]], problem)
             self._positions(batch, rows, findings)
             self._note_setup(batch)
 
@@ -104,7 +106,7 @@ class ModelInputs:
             yield MASK, "is one number, but the model takes one for each token. Fix the row.", "shape"
 
     def _picture(self, batch: Batch) -> _Problems:
-        picture, config = batch.get(_PICTURE), self._model.inner.config
+        picture, config = batch.get(PIXELS), self._model.inner.config
         if not torch.is_tensor(picture) or not self._head.endswith("ForImageClassification"):
             return
         channels = getattr(config, "num_channels", None)
@@ -114,7 +116,7 @@ class ModelInputs:
             expected = str((channels, *np.broadcast_to(config.image_size, 2).tolist()))
         else:
             return
-        yield _PICTURE, f"shape {tuple(picture.shape[1:])}, but the model takes {expected}. Fix the row.", "shape"
+        yield PIXELS, f"shape {tuple(picture.shape[1:])}, but the model takes {expected}. Fix the row.", "shape"
 
     def _labels(self, batch: Batch) -> _Problems:
         for name in ("start_positions", "end_positions"):
@@ -169,11 +171,11 @@ class ModelInputs:
             self._setup[None, "the model is not causal, so the rows of a pack would see each other. Do not pack."] = (
                 True
             )
-        picture = batch.get(_PICTURE)
-        if torch.is_tensor(picture) and picture.dtype in (torch.float64, torch.uint8) and _PICTURE in self._named:
+        picture = batch.get(PIXELS)
+        if torch.is_tensor(picture) and picture.dtype in (torch.float64, torch.uint8) and PIXELS in self._named:
             # Some models convert their pictures, and the others fail.
             problem = f"is {dtype_name(picture.dtype)}, but the model computes in another dtype. Convert it."
-            self._setup[_PICTURE, problem] = self._model.inner.config.model_type in ("resnet", "convnext")
+            self._setup[PIXELS, problem] = self._model.inner.config.model_type in ("resnet", "convnext")
         if self._is_seq2seq and not self._has_choices and LABELS not in batch and "decoder_input_ids" not in batch:
             self._setup[LABELS, "the rows have none, so the model can generate from them but has no loss."] = False
 

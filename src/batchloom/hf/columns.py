@@ -101,6 +101,7 @@ class TrainerData:
             name
             for name, value in row.items()
             if (leaves := [leaf for _, leaf in walk(value)])
+            and name not in getattr(getattr(self.collator, "media", None), "columns", ())  # This row may have none.
             and all(map(_is_plain, leaves))
             and (not self.takes(name) or any(isinstance(leaf, str) for leaf in leaves))
         ]

@@ -69,6 +69,7 @@ class RowSizer:
         """
         if self._is_listed and first_id + stop - start > len(listed := self.lengths):  # type: ignore[arg-type]
             raise BatchError(f"lengths= has {len(listed)} entries, but the data has more rows.")  # type: ignore[arg-type]
+        source = source.for_planning(self.collator) if self.lengths is None else source
         sizes = np.ones((stop - start, 2), self.dtype)
         for done in range(0, len(sizes), step := len(sizes) or 1 if self._is_listed else source.block_rows):
             try:
@@ -88,12 +89,14 @@ class RowSizer:
         The batches are planned before their rows are read, and their number must hold, so a random crop or a random
         prompt has to be allowed for.
         """
+        source = source.for_planning(self.collator) if self.lengths is None else source
         is_stored = isinstance(source, (ArrowRows, DatasetRows)) or type(source.data) in (list, tuple)
         if self._is_listed or not len(sizes) or (is_stored and not self._has_collated):
             return sizes
         ids = _spread(len(sizes), _REREAD_ROWS)
         with Borrowed(None, None, None).active():  # The user's random numbers do not depend on this second look.
-            again = self._as_run(self._measure(source.take(ids), True))
+            blocks = (ids[start : start + source.block_rows] for start in range(0, len(ids), source.block_rows))
+            again = self._as_run(np.concatenate([self._measure(source.take(some), True) for some in blocks]))
         change = np.abs(again - sizes[ids]).max(axis=0)
         if not change.any():
             return sizes

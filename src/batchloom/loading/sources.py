@@ -20,6 +20,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from batchloom.batching.media import MEDIA_BLOCK_ROWS
 from batchloom.batching.reading import ARROW_TABLES, Rows, arrow_reader, as_table, read_column
 from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.layout import offsets_of
@@ -71,6 +72,19 @@ class IndexedRows:
 
     def span(self, start: int, stop: int) -> Rows:
         return self.data[start:stop] if type(self.data) is list else self.take(list(range(start, stop)))
+
+    def for_planning(self, collator: Any) -> IndexedRows:
+        """The same rows for code that reads only their tokens. Of rows with pictures, it holds few at a time."""
+        if self.is_stored or getattr(collator, "media", None) is None:
+            return self
+        if (tokens := getattr(self.data, "tokens_only", None)) is not None:
+            return IndexedRows(tokens)
+        return self.in_small_blocks()
+
+    def in_small_blocks(self) -> IndexedRows:
+        rows = copy.copy(self)
+        rows.block_rows = MEDIA_BLOCK_ROWS
+        return rows
 
     def spread(self, most: int) -> list[int]:
         """Indices at even steps from the first to the last."""
@@ -371,6 +385,11 @@ def _in_few_chunks(table: pa.Table) -> pa.Table:
 
 def _needs_decoding(features: Any) -> bool:
     """Whether any feature, such as an image or audio, is stored in another form than rows show it in."""
+    return any(hasattr(feature, "decode_example") for feature in features_in(features))
+
+
+def features_in(features: Any) -> list[Any]:
+    """The innermost features of a `datasets` data set."""
 
     def split(_: Path, feature: Any) -> Children:
         if isinstance(feature, Mapping):
@@ -379,4 +398,4 @@ def _needs_decoding(features: Any) -> bool:
             return enumerate(feature)
         return [("item", feature.feature)] if hasattr(feature, "feature") else None
 
-    return any(hasattr(feature, "decode_example") for _, feature in walk(features, split))
+    return [feature for _, feature in walk(features, split)]

@@ -138,7 +138,8 @@ class Run:
             require_same(lockstep, settings_of(executor) | {"share=": options.share}, "The results would be a mix.")
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
         self._top = top_rung_for(executor)
-        if self._top and isinstance(executor, LanguageExecutor):
+        # Rows with the same tokens may have other pictures.
+        if self._top and isinstance(executor, LanguageExecutor) and getattr(collator.collate, "media", None) is None:
             self._schedule.families = _families(executor)
         executor.losses.sample = self._schedule.sample
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from batchloom.core.errors import BatchError
-from batchloom.text.messages import ASSISTANT, Message, content_text
+from batchloom.text.messages import ASSISTANT, Message, content_text, is_media
 from batchloom.text.tokens import Span, tokenise
 
 Render = Callable[..., str]
@@ -42,8 +42,9 @@ class _Refused(_Unknown):
 class Chats:
     """Renders chats by a tokenizer's template."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, media: Collection[str] = ()) -> None:
+        """`media` are the types of parts, besides text, that a message may have."""
+        self._tokenizer, self._media = tokenizer, media
         self._formats: dict[tuple[str, bool], _Format] = {}
 
     def render(self, messages: list[Message], tools: list[Any] | None, first: int = 0) -> tuple[str, list[Span]]:
@@ -75,6 +76,13 @@ class Chats:
                 "the row has messages, but the tokenizer has no chat template. Use the tokenizer of a chat model, "
                 "or give the row as text."
             )
+        contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+        for part in (part for content in contents for part in content if is_media(part)):
+            if part["type"] not in self._media:
+                raise BatchError(
+                    f"a message has a part of the type {part['type']!r}, which a tokenizer cannot encode. "
+                    "Pass encode() the processor of a model that takes it."
+                )
         with suppress(_Refused):
             return self._render(messages, tools, prompts), messages
         # Some templates want a content beside tool calls, and others want none.
@@ -307,9 +315,10 @@ def _with_markers(message: Message, number: int) -> Message:
 
     if isinstance(content, str):
         return {**message, "content": closed(opened(content))}
-    if content and isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         parts = [dict(part) for part in content]
-        parts[0]["text"] = opened(str(parts[0]["text"]))
-        parts[-1]["text"] = closed(str(parts[-1]["text"]))
-        return {**message, "content": parts}
+        if texts := [part for part in parts if "text" in part]:
+            texts[0]["text"] = opened(str(texts[0]["text"]))
+            texts[-1]["text"] = closed(str(texts[-1]["text"]))
+            return {**message, "content": parts}
     return message

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 from torch.utils.data import IterableDataset
 
+from batchloom.batching.media import MEDIA_BLOCK_ROWS
 from batchloom.batching.names import COMPLETION, IDS
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
-from batchloom.loading.sources import IndexedRows, Stream, is_instance, open_source
+from batchloom.loading.sources import IndexedRows, Stream, features_in, is_instance, open_source
 from batchloom.text.encoder import Encoder
 from batchloom.text.examples import COLUMNS, LABEL
 
@@ -21,7 +22,14 @@ Fields = dict[str, Any]
 _BLOCK_ROWS = 256
 
 
-def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: str = " ") -> Any:
+def encode(
+    data: Any,
+    tokenizer: Any,
+    max_length: int | None = None,
+    separator: str = " ",
+    *,
+    add_generation_prompt: bool | None = None,
+) -> Any:
     """Tokenise text, chats, completions, choices and preference pairs, and mark the tokens to score.
 
         rows = encode([{"prompt": "2 + 2 =", "choices": ["3", "4"], "label": "B"}], tokenizer)
@@ -30,19 +38,24 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
     `completion_mask` too. One with `prompt` and `choices`, or `chosen` and `rejected`, gains a list of each with one
     entry for each choice, and its `label` becomes an index. Other columns stay.
 
+    With a processor, a row's `images` or `audio` get their placeholders. `Collator(processor)` decodes them later.
+
     A list, an Arrow table, a `DataFrame` and a `datasets` data set each give another of their kind. Any other map-style
     dataset gives one too, and a stream gives a stream that is encoded as it is read.
 
     Args:
         data: As for `loader`.
-        tokenizer: A transformers tokenizer. Messages need its chat template.
+        tokenizer: A transformers tokenizer or processor. Messages need its chat template.
         max_length: A longer row loses the start of its prompt, with a warning, and never a scored token. Plain `text`
             is cut as the tokenizer would cut it.
         separator: Goes between a prompt and a choice that are both text. Nothing goes before a `completion`.
+        add_generation_prompt: Encode each row's prompt, or its chat without the assistant's last turn, to generate
+            from. By default that is done if the first row has no answer.
     """
-    job = _Job(Encoder(tokenizer, max_length, separator))
+    job = _Job(Encoder(tokenizer, max_length, separator, add_generation_prompt))
     if is_instance(data, "datasets", "IterableDataset"):
-        return data.with_format(None).map(job.map_batch, batched=True, batch_size=_BLOCK_ROWS, with_indices=True)
+        data = _with_undecoded_pictures(data) if job.media else data
+        return data.with_format(None).map(job.map_batch, batched=True, batch_size=job.block_rows, with_indices=True)
     if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
         return _encode_dataset(data, job)
     if is_instance(data, "pandas", "DataFrame"):
@@ -51,13 +64,14 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
     if isinstance(source, Stream):
         stream = EncodedStream(source, job)
         return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
-    blocks = (source.span(start, min(start + _BLOCK_ROWS, len(source))) for start in _starts(source))
+    step = _BLOCK_ROWS if source.is_stored else job.block_rows
+    blocks = (source.span(start, min(start + step, len(source))) for start in range(0, len(source), step))
     if isinstance(source.data, ARROW_TABLES):
         return _joined(pa.table(source.data), job.table(blocks))
     gained = job.rows(blocks)
     if isinstance(data, (list, tuple)):
         return [{**row, **fields} for row, fields in zip(data, gained, strict=True)]
-    return EncodedRows(source, gained)
+    return EncodedRows(source, gained, job.media is not None)
 
 
 def _starts(data: Any) -> range:
@@ -76,9 +90,21 @@ def _encode_dataset(dataset: Any, job: _Job) -> Any:
         joined = datasets.concatenate_datasets([others, gained], axis=1, split=dataset.split)
     else:  # `concatenate_datasets` leaves out a data set that has no rows.
         joined = datasets.Dataset(_joined(arrow[:], table), split=dataset.split)
+    joined = _with_undecoded_pictures(joined) if job.media else joined
     shown = list(dict.fromkeys([*layout["columns"], *table.column_names]))
     columns = None if len(shown) == joined.num_columns else shown
     return joined.with_format(layout["type"], columns, layout["output_all_columns"], **layout["format_kwargs"])
+
+
+def _with_undecoded_pictures(dataset: Any) -> Any:
+    """Whatever reads a row for its length would otherwise decode them, and not in the workers."""
+    import datasets
+
+    dataset = dataset.with_format(None)  # A copy, with features of its own.
+    for feature in features_in(dataset.info.features):
+        if isinstance(feature, datasets.Image) and feature.mode is None:
+            feature.decode = False
+    return dataset
 
 
 def _encode_frame(frame: Any, job: _Job) -> Any:
@@ -91,8 +117,9 @@ def _encode_frame(frame: Any, job: _Job) -> Any:
 class EncodedRows:
     """A map-style dataset with the fields that its rows gained. Its own are read when asked for: they may be large."""
 
-    def __init__(self, source: IndexedRows, gained: list[Fields]) -> None:
+    def __init__(self, source: IndexedRows, gained: list[Fields], has_media: bool) -> None:
         self._source, self._gained = source, gained
+        self.tokens_only = gained if has_media else None  # Batches are planned by these, so no picture is read for it.
 
     def __len__(self) -> int:
         return len(self._gained)
@@ -112,7 +139,7 @@ class EncodedStream(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         reader, first = self._source.open(), 0
-        while len(rows := reader.read(_BLOCK_ROWS).data):
+        while len(rows := reader.read(self._job.block_rows).data):
             gained = _with_masks(self._job.block(rows, range(first, first + len(rows))))
             self._job.say(is_done=False)
             if isinstance(rows, ARROW_TABLES):
@@ -130,15 +157,19 @@ class _Job:
     """Names the dataset row in an error, and gives each warning once."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+        self._encoder, self.media = encoder, encoder.media
+        self._columns = {*COLUMNS, *(self.media.columns if self.media else ())}
+        self.block_rows = (
+            MEDIA_BLOCK_ROWS if self.media else _BLOCK_ROWS
+        )  # Of rows that may be decoded as they are read.
         self._noticed: dict[str, tuple[int, int]] = {}  # How many rows, and the first.
         self._said: set[str] = set()
 
     def block(self, rows: Rows, row_ids: Sequence[int], from_arrow: bool = False) -> list[Fields]:
         if isinstance(rows, ARROW_TABLES):
             # Only an error needs the other columns, to list them.
-            others = dict.fromkeys((name for name in rows.schema.names if name not in COLUMNS), True)
-            read = rows.select([name for name in rows.schema.names if name in COLUMNS])
+            others = dict.fromkeys((name for name in rows.schema.names if name not in self._columns), True)
+            read = rows.select([name for name in rows.schema.names if name in self._columns])
             cells = read.to_pylist() if read.num_columns else [{}] * len(rows)
             rows, from_arrow = [row | others for row in cells], True
         try:

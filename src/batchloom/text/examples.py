@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from batchloom.batching.reading import require_mapping
-from batchloom.core.errors import BatchError
+from batchloom.core.errors import BatchError, option
 from batchloom.text.labels import by_name, choice_index
 from batchloom.text.messages import ASSISTANT, Message, plain, read_messages, read_text, read_tools, shown
 
@@ -23,7 +23,7 @@ class Example:
 
     Attributes:
         prompt: `None` for plain text, which is then the one answer.
-        answers: Each one's field, and its text or messages.
+        answers: Each one's field, and its text or messages. A prompt to generate from has none.
     """
 
     prompt: str | list[Message] | None
@@ -57,6 +57,42 @@ def read_example(row: Any, from_arrow: bool = False) -> Example:
         "expected text, messages, or a prompt with a completion, with choices, or with chosen and rejected, but "
         f"the row has only {filled}. Rename or fill its columns."
     )
+
+
+def is_unanswered(row: Any) -> bool:
+    """Whether the row is only a prompt, or a chat in which only the system and the user have spoken."""
+    has = {name for name in COLUMNS if row.get(name) is not None} if isinstance(row, Mapping) else set()
+    if not has.isdisjoint(("completion", "choices", *PAIR)) or "messages" not in has:
+        return has - {"tools", LABEL} == {"prompt"}
+    messages = plain(row["messages"])
+    roles = (
+        [own.get("role") if isinstance(own, Mapping) else None for own in messages]
+        if isinstance(messages, list)
+        else []
+    )
+    return "user" in roles and all(role in ("system", "developer", "user") for role in roles)
+
+
+def read_prompt(row: Any, from_arrow: bool, may_be_answered: bool) -> Example:
+    """What the model is to go on from: the row's `prompt`, or its chat without the assistant's last turn."""
+    require_mapping(row)
+    name = next((name for name in ("messages", "prompt", "text") if row.get(name) is not None), "prompt")
+    name = "prompt" if row.get("prompt") is not None and row.get("completion") is not None else name
+    if name != "messages" and (isinstance(row.get(name), str) or row.get(name) is None):
+        prompt: Any = read_text(row.get(name), name)
+    else:
+        prompt = read_messages(row[name], name, from_arrow)
+    ends_in_answer = name == "messages" and prompt[-1]["role"] == ASSISTANT
+    if not may_be_answered and (
+        ends_in_answer or any(row.get(own) is not None for own in ("completion", "choices", *PAIR))
+    ):
+        raise BatchError(
+            "the row has an answer, but the first row has none, so the rows were taken for prompts to generate from. "
+            f"Give the first row its answer, or pass {option('add_generation_prompt', True)} to leave out all answers."
+        )
+    if not (prompt := prompt[:-1] if ends_in_answer else prompt):
+        raise BatchError("there is nothing to generate from. Give the row a prompt.", name)
+    return Example(prompt, [], read_tools(row.get("tools"), from_arrow))
 
 
 def named_choices(cell: Any) -> tuple[Any, Sequence[Any]]:

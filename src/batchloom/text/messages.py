@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from batchloom.batching.media_items import KINDS
 from batchloom.core.errors import BatchError
 
 Message = dict[str, Any]
@@ -44,7 +45,7 @@ def read_messages(value: Any, field: str, from_arrow: bool) -> list[Message]:
             field,
         )
     from_arrow = from_arrow or any(item is None for one in given for key, item in one.items() if key != "content")
-    messages = [_without_fillers(message, from_arrow, field) for message in given]
+    messages = [_without_fillers(_without_media(message), from_arrow, field) for message in given]
     for message in messages:
         content = message.get("content")
         if content is None:
@@ -53,15 +54,27 @@ def read_messages(value: Any, field: str, from_arrow: bool) -> list[Message]:
                 raise BatchError(f"a message of the {message['role']} has no content. Fix the row.", field)
         elif message["role"] != "tool" and not isinstance(content, str):
             for part in content if isinstance(content, list) else [None]:
-                if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+                if not (is_media(part) or (isinstance(part, dict) and isinstance(part.get("text"), str))):
                     raise BatchError(
-                        f"a message's content must be text, or parts that are text, but found {shown(part or content)}."
-                        " Pictures and sound are not encoded.",
+                        "a message's content must be text, or parts that are text, pictures or sound, but found "
+                        f"{shown(part or content)}. Fix the row.",
                         field,
                     )
         if message.get("tool_calls") == []:  # Templates ask whether the key is there.
             del message["tool_calls"]
     return messages
+
+
+def is_media(part: Any) -> bool:
+    return any(kind.holds(part) for kind in KINDS)
+
+
+def _without_media(message: Message) -> Message:
+    """A template needs to know only where a picture or a sound stands."""
+    if not isinstance(content := plain(message.get("content")), list) or not any(map(is_media, content)):
+        return message
+    parts = [next(({"type": kind.name} for kind in KINDS if kind.holds(part)), part) for part in content]
+    return {**message, "content": parts}
 
 
 def _is_message(value: Any) -> bool:
@@ -99,4 +112,4 @@ def _without_fillers(value: Any, from_arrow: bool, field: str) -> Any:
 
 def content_text(message: Message) -> str:
     content = message.get("content", "")
-    return "".join(part["text"] for part in content) if isinstance(content, list) else str(content)
+    return "".join(part.get("text", "") for part in content) if isinstance(content, list) else str(content)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import COMPLETION, IGNORE, LABELS
+from batchloom.batching.names import COMPLETION, GRIDS, IGNORE, LABELS
 from batchloom.batching.objectives.base import Objective, attended, put
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import offsets_of
@@ -25,7 +25,7 @@ class CausalLM(Objective):
 
     A row's own `labels` are kept; otherwise they are its `input_ids`. Padding is ignored by its place, not by its id,
     so an end token that doubles as the pad token is still scored. Tokens that stand for a picture or a sound are never
-    scored. With left padding, `position_ids` are added.
+    scored. With left padding, `position_ids` are added, unless the model makes them from a picture's grid.
 
     Args:
         completion_mask: The field that is 1 for the tokens to score. By default `completion_mask` and
@@ -48,6 +48,7 @@ class CausalLM(Objective):
         # A tokenizer logs an error for each special token that it is asked for and lacks.
         knows = [source for source in (config, tokenizer) if not hasattr(source, "get_vocab")]
         ids = (getattr(source, name, None) for source in knows for name in _PLACEHOLDERS)
+        bound._placeholder_ids |= {*getattr(tokenizer, "placeholders", ())}  # noqa: SLF001
         bound._placeholder_ids |= {id_ for id_ in ids if isinstance(id_, int)}  # noqa: SLF001
         return bound
 
@@ -81,6 +82,6 @@ class CausalLM(Objective):
         labels = np.where(scored, (ids if own is None else own).numpy().astype(np.int64, copy=False), IGNORE)
         put(batch, LABELS, torch.from_numpy(labels), tokens, IGNORE)
         starts_late = not tokens.packed and real.size and (real.any(axis=1) & ~real[:, 0]).any()
-        if (tokens.left or starts_late) and "position_ids" not in batch:
+        if (tokens.left or starts_late) and "position_ids" not in batch and GRIDS.isdisjoint(batch):
             put(batch, "position_ids", torch.from_numpy((real.cumsum(1) - 1).clip(0)), tokens, 0, derived=True)
         return batch

@@ -49,6 +49,7 @@ class Check:
         self._executor, self._recovery, self._model = executor, recovery, executor.model
         self._covered: dict[InputAxis, int] = defaultdict(int)  # Bit `n` stands for the step from size `n` to `n + 1`.
         self._ranges: set[int] = set()
+        self._fields: set[Path] = set()  # Those that a row which was compared with itself alone has had.
         self._hidden = HiddenPadding()
         self._shortest: tuple[int, PreparedBatch] | None = None
         self._shortest_alone: RowValues | None = None
@@ -70,7 +71,13 @@ class Check:
         self._allowance += _SHARE * largest * len(sizes)
         is_affordable = self._allowance >= largest + _POSITIONS_A_PASS
         is_new_range = not self._ranges or (largest.bit_length() not in self._ranges and is_affordable)
-        return bool(self._hidden.gaps(batch)) or bool(self._uncovered(batch)) or is_new_range
+        return bool(self._hidden.gaps(batch) or self._uncovered(batch) or self._with_new_fields(batch)) or is_new_range
+
+    def _with_new_fields(self, batch: PreparedBatch) -> list[int]:
+        """The smallest row with each field that rows may lack. One of text says nothing of those with pictures."""
+        placed = batch.axes.placements
+        new = (at.present for path, at in placed.items() if at.vanishes and path not in self._fields)
+        return [_smallest(_row_sizes(batch) * (True if present is None else present)) for present in new]
 
     def _note_shortest(self, batch: PreparedBatch, sizes: Ints) -> None:
         position = _smallest(sizes)
@@ -128,6 +135,7 @@ class Check:
             self._compare_other_lengths(batch, results, positions)
             for axis, (lengths, width) in _spans(batch).items():
                 self._covered[axis] |= steps_between(lengths[_smallest(lengths)], width)
+        self.compare_alone(batch, results, self._with_new_fields(batch))
         if not self._has_varied and batch.axes.padded_groups and self._pads_rows(batch):
             self._pad_shortest(batch, results, other_amount=True)
         self._ranges.add(int(_row_sizes(batch).max()).bit_length())
@@ -152,6 +160,8 @@ class Check:
             if self._shortest is not None and self._shortest[1].row_ids == [row]:
                 self._shortest_alone = alone
             self._require_same(batch, row, rows.values(row), alone)
+            placed = batch.axes.placements.items()
+            self._fields.update(path for path, at in placed if at.present is None or at.present[position])
 
     def _compare_other_lengths(self, batch: PreparedBatch, results: list[Rows], checked: list[int]) -> None:
         """A model that works in blocks or strides may be right for lengths that fill them, so one must be odd."""
@@ -224,6 +234,8 @@ class Check:
         fills: dict[Path, float] = {}
         for path in {path for group in batch.axes.padded_groups for path, _ in group}:
             tensor, placement = batch.batch.placements()[path]
+            if placement.vanishes:  # A model tells the pictures that fill a row up by their being black.
+                continue
             own = placement.extract(tensor).values
             if path[-1] == IDS:
                 others = sorted({*own.tolist()} - {placement.pad, *self._model.placeholder_ids})

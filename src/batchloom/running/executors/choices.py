@@ -157,8 +157,11 @@ class ChoicesLadder(Ladder):
         placed, step = batch.inputs().placements(), self._choices.step
         lengths = placed[IDS,][1].layout.as_levels()[1]
         values: dict[str, Array] = {}
-        for (name, *_), (tensor, placement) in placed.items():
-            if placement.layout.ndim == 2 and np.array_equal(placement.layout.as_levels()[1], lengths):
+        owners, media = np.repeat(np.arange(len(batch)), _choice_counts(batch)), {}
+        for (name, *inside), (tensor, placement) in placed.items():
+            if not inside and (placement.vanishes or placement.join_axis is not None):
+                media[str(name)] = placement.select(tensor, owners, None)  # Each choice gets its row's pictures.
+            elif placement.layout.ndim == 2 and np.array_equal(placement.layout.as_levels()[1], lengths):
                 values[str(name)] = placement.extract(tensor).values.numpy()
             elif name != LABELS and step.names(str(name)):
                 problem = "is an input of the model, but Choices() gives it only fields with one entry for each token."
@@ -172,6 +175,8 @@ class ChoicesLadder(Ladder):
             taken = (name for name in values if name == COMPLETION or step.passes(name))
             columns = {name: _lists(offsets, values[name]) for name in {IDS, *taken} - {LABELS}}
         sequences = self._choices.collate(pa.table(columns))
+        for name, (tensor, placement) in media.items():
+            sequences[name], sequences.known_placements[name,] = tensor, placement
         sequences.row_ids = _sequence_ids(batch).tolist()
         return PreparedBatch(sequences, {})
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from batchloom.batching.batch import Batch
-from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
+from batchloom.batching.names import COMPLETION, DECODER, IDS, IGNORE, LABELS, MASK
 from batchloom.core.errors import BatchError, option, require_positive, warn
 from batchloom.core.model import ModelInfo, config_value, parameters_of, unwrap
 from batchloom.core.tree import Path, map_leaves
@@ -106,7 +106,7 @@ class Generate:
             raise BatchError("samples= and num_return_sequences= both say how many to return. Give one of them.")
         self.max_new_tokens, self.tokenizer, self.seed, self.options = max_new_tokens, tokenizer, seed, options
         self.collators_tokenizer: Any = None
-        self.quiet_fields = {LABELS, "position_ids", "special_tokens_mask", "token_type_ids", *DECODER}
+        self.quiet_fields = {LABELS, COMPLETION, "position_ids", "special_tokens_mask", "token_type_ids", *DECODER}
         # Set by the executor: what it knows of the run's model, and where to note the rows' logits for the check.
         self.known_model: ModelInfo | None = None
         self.known_stops: Stops | None = None

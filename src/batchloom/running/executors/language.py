@@ -151,6 +151,8 @@ class LanguageExecutor(ForwardExecutor):
         first = int((self.objective.targets(row) != IGNORE).nonzero()[0, 1])
         places = range(max(first - _TRIAL_TOKENS // 2, 0), row[LABELS].shape[1])[:_TRIAL_TOKENS]
         trial = crop(row, list(places), self.objective.has_decoder)
+        for name in _media_in(row):  # A few tokens do not hold a picture's placeholders, and the head needs none.
+            del trial[name]
         to_cpu = Transfer(torch.device("cpu"), None).to_cpu
         try:
             outputs = named_outputs(self._without_balancing(self.step(self.model.model, trial)))
@@ -180,6 +182,13 @@ class LanguageExecutor(ForwardExecutor):
         counts, misses = (torch.zeros_like(losses, dtype=torch.bool) for _ in range(2))
         for position, length in enumerate(lengths):
             row = batch.select([position], multiple_of=1)
+            if length > context and (media := _media_in(row)):
+                raise BatchError(
+                    f"{length} tokens, but the model's context is {context}, and a sliding window would cut through "
+                    f"the placeholders of its {media[0]}. Cut the row's text, with encode(max_length=).",
+                    field=IDS,
+                    position=position,
+                )
             targets = self.objective.targets(row)
             counts[position, :length] = targets[0] != IGNORE
             if self.objective.shift:
@@ -225,6 +234,12 @@ def window_size(model: ModelInfo, options: Options) -> tuple[int, int] | None:
         problem = f"windows must overlap, but the stride is {stride} and the context {context}."
         raise BatchError(f"{problem} Lower {option('stride')}.")
     return context, stride or context // 2
+
+
+def _media_in(batch: Batch) -> list[str]:
+    """The fields that have entries for some rows' pictures or sounds, and not for each row or token."""
+    joined = (path for path, own in batch.known_placements.items() if own.vanishes or own.join_axis is not None)
+    return list(dict.fromkeys(str(path[0]) for path in joined))
 
 
 class Window(NamedTuple):

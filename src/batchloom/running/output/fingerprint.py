@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from batchloom.batching.collator import Collator
-from batchloom.batching.field import DEFAULT_FIELD
+from batchloom.batching.field import DEFAULT_FIELD, MediaField
 from batchloom.batching.objectives.base import Objective
 from batchloom.core.errors import BatchError, option
 from batchloom.distributed.lockstep import Lockstep
@@ -161,6 +161,7 @@ def settings_of(executor: ForwardExecutor) -> dict[str, Any]:
             "fields": {
                 name: {key: value for key, value in vars(field).items() if value != defaults[key]}
                 for name, field in own.fields.items()
+                if not isinstance(field, MediaField)
             },
             "objective": {type(objective).__name__: objective.settings()} if isinstance(objective, Objective) else None,
             "max_length": own.max_length,

@@ -65,9 +65,17 @@ class BatchAxes:
         """The axes that have padding. Those with the same lengths, which nothing could tell apart, are one group."""
         groups: dict[tuple[bytes, int], list[InputAxis]] = {}
         for axis, width in self.widths.items():
-            if not self.is_shared(axis) and self.lengths(axis).min() < width:
+            if not self.is_shared(axis) and self._padded_lengths(axis).min(initial=width) < width:
                 groups.setdefault((self.lengths(axis).tobytes(), width), []).append(axis)
         return [tuple(group) for group in groups.values()]
+
+    def _padded_lengths(self, axis: InputAxis) -> Ints:
+        """A row that has no pictures has no padding inside them."""
+        placement = self.placements[axis[0]]
+        entries = placement.join_axis or 0
+        if (placement.join_axis is None and not placement.vanishes) or axis[1] == entries:
+            return self.lengths(axis)
+        return self.lengths(axis)[self.lengths((axis[0], entries)) > 0]  # type: ignore[no-any-return]
 
     def is_shared(self, axis: InputAxis) -> bool:
         """Whether the rows lie end to end on it."""
