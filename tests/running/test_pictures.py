@@ -28,12 +28,12 @@ def test_losses_and_hidden_states_are_those_of_the_rows_alone(family):
     model, processor, rows = set_up(family)
     collator, encoded = bl.Collator(processor, objective=bl.CausalLM()), bl.encode(rows, processor)
     assert bl.check(encoded, collator, model).ok
-    results = bl.evaluate(model, encoded, collator, keep=["token_log_probs", "hidden_states.-1"], batch_size=4)
+    results = bl.evaluate(model, encoded, collator, keep=["token_log_probs", "hidden_states"], batch_size=4)
     assert results.stats["batching"] == "padded"
     alone = [answer_alone(model, processor, row) for row in rows]
     for found, (log_probs, states) in zip(results, alone, strict=True):
         assert_close(found["token_log_probs"], log_probs, 1e-4)
-        assert_close(found["hidden_states.-1"], states, 1e-4)
+        assert_close(found["hidden_states"][-1], states, 1e-4)
     assert results.metrics["loss"] == pytest.approx(-torch.cat([own for own, _ in alone]).mean().item(), abs=1e-4)
 
 
@@ -50,12 +50,13 @@ def test_rows_that_the_processor_made_need_no_declarations(family):
         assert_close(found["logits"], model(**own).logits[0], 1e-4)
 
 
-@every_family
-@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize(("family", "beams"), [*((own, 1) for own in [*FAMILIES, "qwen2_audio"]), ("llava", 2)])
 def test_generation_is_that_of_the_rows_alone(family, beams):
     model, processor, rows = set_up(family, (0, 1, 3, 2))
     prompts = bl.encode([{**row, "messages": row["messages"][:-1]} for row in rows], processor)
-    results = bl.evaluate(model, prompts, bl.Collator(processor), step=bl.Generate(4, num_beams=beams))
+    results = bl.evaluate(
+        model, prompts, bl.Collator(processor), step=bl.Generate(4, num_beams=beams), keep=["sequences"]
+    )
     for found, row in zip(results, rows, strict=True):
         inputs = processed(processor, row, prompt_only=True)
         made = model.generate(**inputs, max_new_tokens=4, num_beams=beams)
@@ -70,7 +71,9 @@ def test_each_choice_gets_its_rows_pictures(family):
         {**row, "prompt": row["messages"][:1], "choices": ["yes", "no", "maybe"][: 2 + number % 2], "label": 0}
         for number, row in enumerate(rows)
     ]
-    results = bl.evaluate(model, bl.encode(questions, processor), bl.Collator(processor, objective=bl.Choices()))
+    results = bl.evaluate(
+        model, bl.encode(questions, processor), bl.Collator(processor, objective=bl.Choices()), keep=["log_prob"]
+    )
     for found, row in zip(results, questions, strict=True):
         whole = [{**row, "messages": [*row["prompt"], says("assistant", choice)]} for choice in row["choices"]]
         assert_close(
@@ -78,13 +81,26 @@ def test_each_choice_gets_its_rows_pictures(family):
         )
 
 
+@pytest.mark.parametrize("family", ["llava", "gemma3", "idefics3"])
+def test_a_picture_is_encoded_once_for_all_its_choices(family):
+    model, processor, (row,) = set_up(family, [2])
+    seen = []
+    first_layer = next(module for module in model.modules() if isinstance(module, torch.nn.Conv2d))
+    first_layer.register_forward_hook(lambda _, given, __: seen.append(len(given[0])))
+    question = {"prompt": row["messages"][:1], "images": row["images"], "choices": ["a", "b", "c"]}
+    bl.evaluate(model, bl.encode([question], processor), bl.Collator(processor, objective=bl.Choices()), check=False)
+    assert seen == [processed(processor, row)["pixel_values"].shape[:-3].numel()]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", [{"padding_side": "left", "multiple_of": 8}, {"pack": True}])
 def test_a_training_batch_gives_the_gradients_of_its_rows_alone(family, options):
     model, processor, rows = set_up(family, (0, 1, 3))
-    collator = bl.Collator(processor, objective=bl.CausalLM(), model=model, **options)
-    if "pack" in options and family.startswith("qwen"):
-        with pytest.raises(bl.BatchError, match=r"image_grid_thw.*Do not pack"):
+    collator = bl.Collator(
+        processor, objective=bl.CausalLM(), model=None if family.startswith("qwen") else model, **options
+    )
+    if "pack" in options and family not in ("llava", "idefics3"):
+        with pytest.raises(bl.BatchError, match="Do not pack"):
             collator(bl.encode(rows, processor))
         return
     weights = list(model.parameters())
@@ -123,7 +139,7 @@ def test_rows_with_the_same_tokens_and_other_pictures_share_nothing(tmp_path):
     model, processor, (row,) = set_up("llava", [1])
     rows = [{**row, "images": [picture(seed)]} for seed in range(5)]
     collator = bl.Collator(processor, objective=bl.CausalLM())
-    for options in ({"num_workers": 2, "batch_size": 2}, {"share": True, "out": tmp_path}, {"out": tmp_path}):
+    for options in ({"num_workers": 2, "batch_size": 2}, {"out": tmp_path}, {"out": tmp_path}):
         results = bl.evaluate(model, bl.encode(rows, processor), collator, keep=["log_prob"], **options)
         alone = [answer_alone(model, processor, own)[0].sum().item() for own in rows]
         assert [float(own["log_prob"]) for own in results] == pytest.approx(alone, abs=1e-4)

@@ -226,7 +226,7 @@ def test_generation_marks_settle_what_cannot_be_found(name):
         (TEMPLATES["chatml"], [{"from": "human", "value": "a?"}], "expected messages such as"),
         (TEMPLATES["chatml"], [], "expected messages such as"),
         (TEMPLATES["chatml"], [user("a?"), assistant(None)], "assistant has no content"),
-        (TEMPLATES["chatml"], [user([{"type": "image"}]), assistant("b")], "Pictures and sound are not encoded"),
+        (TEMPLATES["chatml"], [user([{"type": "image"}]), assistant("b")], "Pass encode.. the processor"),
     ],
     ids=range(7),
 )

@@ -20,7 +20,7 @@ from batchloom.batching.media import Media
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, WORD_IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
-from batchloom.batching.packing import Packing
+from batchloom.batching.packing import Packing, refuse_marked_pictures
 from batchloom.batching.reading import Rows, check_rows
 from batchloom.core.errors import BatchError, count, require_positive, warn
 from batchloom.core.model import config_value, unwrap
@@ -147,11 +147,7 @@ class Collator:
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
         rows = check_rows(rows, tuples=True)
-        if self.media is not None:
-            rows, placeholders = self.media.process(rows)
-            self.media.complete(batch := self.pad_in_general(rows), placeholders)
-            return batch
-        if self.packing is None:
+        if self.packing is None and self.media is None:
             try:
                 return PlainRows(read_plain(rows, self.fields), self).batch()
             except NotPlainError:
@@ -159,6 +155,7 @@ class Collator:
         return self.pad_in_general(rows)
 
     def pad_in_general(self, rows: Rows) -> Batch:
+        rows, placeholders = (rows, []) if self.media is None else self.media.process(rows)
         entries, lists, meta = self._read(rows)
         cuts_left = self.truncation_side == "left"
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate", cuts_left)
@@ -171,6 +168,10 @@ class Collator:
             batch.packing = self.packing
             self.packing.describe(batch, batch.known_placements)
         batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
+        if self.media is not None:
+            self.media.complete(batch, placeholders)
+        if self.packing is not None:
+            refuse_marked_pictures(batch, batch.known_placements)
         if truncated and not caller_reports_truncation.get():
             warn(f"truncated {count(len(truncated), 'row')} of the batch to max_length={self.max_length}.")
         return batch

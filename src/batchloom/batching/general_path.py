@@ -25,7 +25,6 @@ from batchloom.batching.joins import (
 )
 from batchloom.batching.names import (
     DECODER,
-    GRIDS,
     IDS,
     LABELS,
     MASK,
@@ -325,10 +324,6 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
     tokens = entries.get((IDS,))
     if tokens is None or tokens.ragged.layout.ndim != 1:
         raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
-    grid = next((name for name in sorted(GRIDS) if (name,) in entries), None)
-    if grid is not None and not ((POSITIONS,) in entries and entries[POSITIONS,].field.token_axis):
-        problem = "gives a picture's tokens positions of their own, which those of a pack would replace. Do not pack."
-        raise BatchError(problem, field=grid)
     if (positions := entries.get((POSITIONS,))) is not None and not positions.field.token_axis:
         del entries[POSITIONS,]
         lengths = tokens.ragged.layout.shapes[:, 0]

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchloom.batching.names import IDS
+from batchloom.batching.names import GRIDS, IDS
 from batchloom.batching.placement import Placement
+from batchloom.core.errors import BatchError
 from batchloom.core.layout import offsets_of, ranges
 from batchloom.core.tree import Path
 
@@ -42,3 +43,15 @@ class Packing:
             items["max_length_q"] = items["max_length_k"] = int(lengths.max(initial=0))
         # With a cache, transformers ignores the restarts and lets every row see those before it.
         items["use_cache"] = False
+
+
+def refuse_marked_pictures(items: dict[str, Any], placements: dict[Path, Placement]) -> None:
+    """A pack's positions replace those that Qwen2-VL gives a picture's tokens, and Gemma3 masks them otherwise in one.
+
+    The check of a model's packs has only text, so it sees neither.
+    """
+    has_own_positions = ("position_ids",) in placements and not placements["position_ids",].derived
+    marks = [] if has_own_positions else sorted(GRIDS.intersection(items))
+    if marks := marks or ["token_type_ids"] * ({"token_type_ids", "pixel_values"} <= items.keys()):
+        problem = "makes the model treat a picture's tokens in a way of their own, which a pack changes. Do not pack."
+        raise BatchError(problem, field=marks[0])

@@ -21,6 +21,7 @@ KINDS = {
     "type": "of another type",
     "shape": "of another shape",
     "misaligned": "without one entry for each token",
+    "placeholders": "whose placeholders and pictures disagree",
     "vocabulary": "with ids past the vocabulary",
     "label": "with a wrong label",
     "nan": "with NaN",

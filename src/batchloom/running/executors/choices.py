@@ -21,7 +21,7 @@ from batchloom.core.errors import BatchError, option
 from batchloom.core.layout import Array, Ints, Layout, offsets_of, ranges
 from batchloom.core.model import ModelInfo
 from batchloom.core.ragged import Ragged
-from batchloom.core.tree import Path, map_leaves
+from batchloom.core.tree import Path, map_leaves, walk
 from batchloom.loading.plan import Budget
 from batchloom.results.chunk import PREDICTIONS, RIGHT, Cells, Chunk, side_by_side
 from batchloom.running.executors.assembly import Assembler, Returned
@@ -64,9 +64,10 @@ class ChoicesExecutor(LanguageExecutor):
         super().__init__(model, replace(collator, objective=self.collate.objective), of_sequences, step, transfer)
         self.collator, self.options = collator, options
         self._slices_head = self._slices_head is None  # There is no loss of the model's own to compare with.
+        self._vision = _vision_encoder(model) if getattr(collator.collate, "media", None) else None
 
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:
-        with self.kernels(), self._encoding_once(batch):
+        with self.kernels(), self._encoding_once(batch), _seeing_once(self._vision):
             if long_rows := self._long_rows(batch):
                 return {}, self._by_windows(batch, long_rows)
             return {}, self._token_terms(batch, self.objective.targets(batch), logits)
@@ -78,17 +79,11 @@ class ChoicesExecutor(LanguageExecutor):
             if self._can_encode_once() and not (is_new := _is_new_prompt(batch)).all():
                 encoder, owners = self.model.inner.get_encoder(), is_new.cumsum(0) - 1
 
-                def pick(tree: Any, rows: torch.Tensor, among: int) -> Any:
-                    def of(_: Path, leaf: Any) -> Any:
-                        return leaf[rows.to(leaf.device)] if torch.is_tensor(leaf) and len(leaf) == among else leaf
-
-                    return map_leaves(of, tree)
-
                 def repeat(_: Any, __: Any, made: Any) -> None:
-                    made["last_hidden_state"] = pick(made[0], owners, len(made[0]))
+                    made["last_hidden_state"] = _pick(made[0], owners, len(made[0]))
 
                 def narrow(_: Any, args: Any, kwargs: Any) -> Any:
-                    return pick((args, kwargs), is_new, len(is_new))
+                    return _pick((args, kwargs), is_new, len(is_new))
 
                 hooks.enter_context(encoder.register_forward_pre_hook(narrow, with_kwargs=True))
                 hooks.enter_context(encoder.register_forward_hook(repeat))
@@ -108,6 +103,51 @@ class ChoicesExecutor(LanguageExecutor):
             totals.saved_tokens = int(batch.axes.lengths(((IDS,), 0))[~_is_new_prompt(batch.batch).numpy()].sum())
         chunk = Chunk(np.array(batch.row_ids), columns, {TOTALS: totals.to_json()})
         return Rows(chunk, dict(checked_losses(loss)) if batch.is_checked else {}, returned.logits, self._is_coarse())
+
+
+def _pick(tree: Any, rows: torch.Tensor, among: int) -> Any:
+    """These rows of each tensor that has `among` of them."""
+
+    def of(_: Path, leaf: Any) -> Any:
+        return leaf[rows.to(leaf.device)] if torch.is_tensor(leaf) and leaf.shape[:1] == (among,) else leaf
+
+    return map_leaves(of, tree)
+
+
+def _vision_encoder(model: ModelInfo) -> Any:
+    """The stock encoder that takes each picture or tile by itself, as CLIP's and SigLIP's do."""
+    kinds = ("CLIPVisionModel", "SiglipVisionModel", "Idefics3VisionTransformer", "SmolVLMVisionTransformer")
+    modules = model.inner.modules() if model.is_transformers and not model.is_compiled else ()
+    return next((module for module in modules if type(module).__name__ in kinds), None)
+
+
+@contextmanager
+def _seeing_once(encoder: Any) -> Iterator[None]:
+    """The encoder gets each distinct picture once, and its output is repeated for the choices."""
+    owners: list[int] = []
+
+    def narrow(_: Any, args: Any, kwargs: Any) -> Any:
+        pixels = kwargs.get("pixel_values", args[0] if args else None)
+        inputs = [
+            leaf for _, leaf in walk([args, kwargs]) if torch.is_tensor(leaf) and leaf.shape[:1] == (len(pixels),)
+        ]
+        firsts: list[int] = []
+        owners.clear()
+        for at in range(len(pixels)):
+            equal = (n for n, first in enumerate(firsts) if all(torch.equal(own[at], own[first]) for own in inputs))
+            owners.append(next(equal, len(firsts)))
+            firsts += [at] * (owners[-1] == len(firsts))
+        return _pick((args, kwargs), torch.tensor(firsts), len(pixels))
+
+    def repeat(_: Any, __: Any, made: Any) -> None:
+        for name, value in made.items():
+            made[name] = _pick(value, torch.tensor(owners), max(owners) + 1)
+
+    with ExitStack() as hooks:
+        if encoder is not None:
+            hooks.enter_context(encoder.register_forward_pre_hook(narrow, with_kwargs=True))
+            hooks.enter_context(encoder.register_forward_hook(repeat))
+        yield
 
 
 def _is_new_prompt(batch: Batch) -> torch.Tensor:
