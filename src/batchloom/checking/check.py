@@ -78,8 +78,7 @@ def check(
             for rows in _stream_blocks(source.data):
                 checker.see(rows)
         else:
-            has_media = getattr(collator, "media", None) is not None and not source.is_stored
-            _see_indexed(checker, source.in_small_blocks() if has_media else source)
+            _see_indexed(checker, source.in_blocks_for(collator))
     return checker.finish()
 
 

@@ -69,8 +69,7 @@ class RowSizer:
         """
         if self._is_listed and first_id + stop - start > len(listed := self.lengths):  # type: ignore[arg-type]
             raise BatchError(f"lengths= has {len(listed)} entries, but the data has more rows.")  # type: ignore[arg-type]
-        source = source.for_planning(self.collator) if self.lengths is None else source
-        sizes = np.ones((stop - start, 2), self.dtype)
+        sizes, source = np.ones((stop - start, 2), self.dtype), self._to_read(source)
         for done in range(0, len(sizes), step := len(sizes) or 1 if self._is_listed else source.block_rows):
             try:
                 if self._is_listed:
@@ -89,7 +88,7 @@ class RowSizer:
         The batches are planned before their rows are read, and their number must hold, so a random crop or a random
         prompt has to be allowed for.
         """
-        source = source.for_planning(self.collator) if self.lengths is None else source
+        source = self._to_read(source)
         is_stored = isinstance(source, (ArrowRows, DatasetRows)) or type(source.data) in (list, tuple)
         if self._is_listed or not len(sizes) or (is_stored and not self._has_collated):
             return sizes
@@ -116,6 +115,13 @@ class RowSizer:
             if positions > max_tokens and (sequences > self._most_sequences if num_rows is None else num_rows > 1):
                 return positions
         return None
+
+    def _to_read(self, source: IndexedRows) -> IndexedRows:
+        """The user's function, or another collator, may go by a row's values. The outline of a chat has only tokens."""
+        source = source.in_blocks_for(self.collator)
+        has_media = getattr(self.collator, "media", None) is not None
+        needs_values = callable(self.lengths) or self._may_add_tokens or (has_media and self.lengths is not None)
+        return source if needs_values else source.for_measuring()
 
     def _as_run(self, sizes: Array) -> Array:
         sizes = sizes if self.packs else self._rounded_up(sizes)

@@ -11,9 +11,13 @@ from torch.utils.data import IterableDataset
 
 from batchloom.batching.media import MEDIA_BLOCK_ROWS
 from batchloom.batching.names import COMPLETION, IDS
+from batchloom.batching.processors import hears, sees
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
-from batchloom.loading.sources import IndexedRows, Stream, features_in, is_instance, open_source
+from batchloom.loading.sources import IndexedRows, LargeRows, Stream, features_in, is_instance, open_source
+from batchloom.media.rows import Convert, ConvertedRows, ConvertedStream
+from batchloom.media.speech import Speech
+from batchloom.media.vision import Vision
 from batchloom.text.encoder import Encoder
 from batchloom.text.examples import COLUMNS, LABEL
 
@@ -43,6 +47,10 @@ def encode(
     A list, an Arrow table, a `DataFrame` and a `datasets` data set each give another of their kind. Any other map-style
     dataset gives one too, and a stream gives a stream that is encoded as it is read.
 
+    With a speech model's processor, `audio` becomes the model's inputs and `seconds`, and `text` gives `labels`. With
+    an image processor, `image` becomes `pixel_values`, and a detector's `objects` become `labels` and `targets`. These
+    rows are converted when they are read, so the result is a map-style dataset or a stream.
+
     Args:
         data: As for `loader`.
         tokenizer: A transformers tokenizer or processor. Messages need its chat template.
@@ -52,6 +60,8 @@ def encode(
         add_generation_prompt: Encode each row's prompt, or its chat without the assistant's last turn, to generate
             from. By default that is done if the first row has no answer.
     """
+    if hears(tokenizer) or sees(tokenizer):
+        return _convert(data, Speech(tokenizer) if hears(tokenizer) else Vision(tokenizer), max_length)
     job = _Job(Encoder(tokenizer, max_length, separator, add_generation_prompt))
     if is_instance(data, "datasets", "IterableDataset"):
         data = _with_undecoded_pictures(data) if job.media else data
@@ -71,7 +81,16 @@ def encode(
     gained = job.rows(blocks)
     if isinstance(data, (list, tuple)):
         return [{**row, **fields} for row, fields in zip(data, gained, strict=True)]
-    return EncodedRows(source, gained, job.media is not None)
+    return (EncodedMediaRows if job.media else EncodedRows)(source, gained)
+
+
+def _convert(data: Any, convert: Convert, max_length: int | None) -> Any:
+    if max_length is not None:
+        raise BatchError("max_length= cuts text, and never a clip, a picture or its labels. Leave it out.")
+    if not isinstance(source := open_source(data), Stream):
+        return ConvertedRows(source, convert)
+    stream = ConvertedStream(source, convert)
+    return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
 
 
 def _starts(data: Any) -> range:
@@ -117,9 +136,8 @@ def _encode_frame(frame: Any, job: _Job) -> Any:
 class EncodedRows:
     """A map-style dataset with the fields that its rows gained. Its own are read when asked for: they may be large."""
 
-    def __init__(self, source: IndexedRows, gained: list[Fields], has_media: bool) -> None:
+    def __init__(self, source: IndexedRows, gained: list[Fields]) -> None:
         self._source, self._gained = source, gained
-        self.tokens_only = gained if has_media else None  # Batches are planned by these, so no picture is read for it.
 
     def __len__(self) -> int:
         return len(self._gained)
@@ -129,6 +147,12 @@ class EncodedRows:
 
     def __getitems__(self, indices: list[int]) -> list[Fields]:
         return [{**row, **self._gained[index]} for row, index in zip(self._source.take(indices), indices, strict=True)]
+
+
+class EncodedMediaRows(EncodedRows, LargeRows):
+    def outlines(self) -> list[Fields]:
+        """Batches are planned by the tokens, so no picture is read for that."""
+        return self._gained
 
 
 class EncodedStream(IterableDataset[Any]):
@@ -159,9 +183,8 @@ class _Job:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self.media = encoder, encoder.media
         self._columns = {*COLUMNS, *(self.media.columns if self.media else ())}
-        self.block_rows = (
-            MEDIA_BLOCK_ROWS if self.media else _BLOCK_ROWS
-        )  # Of rows that may be decoded as they are read.
+        # For rows that may be decoded as they are read.
+        self.block_rows = MEDIA_BLOCK_ROWS if self.media else _BLOCK_ROWS
         self._noticed: dict[str, tuple[int, int]] = {}  # How many rows, and the first.
         self._said: set[str] = set()
 
