@@ -58,6 +58,7 @@ def test_a_batch_is_the_processors_own(family):
         lambda path: "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode(),
         Image.open,
         lambda path: np.array(Image.open(path)),
+        lambda path: torch.tensor(np.array(Image.open(path))).movedim(-1, 0),
     ],
 )
 def test_a_picture_may_be_given_in_any_form_and_place(given, tmp_path):
@@ -159,7 +160,7 @@ def test_placeholders_in_plain_text_are_not_scored(family):
     processor = processor_of(family)
     rows = [{"text": f"a {processor.image_token} cat", "image": picture(0)}, {"text": "a dog"}]
     collator, encoded = bl.Collator(processor, objective=bl.CausalLM()), bl.encode(rows, processor)
-    assert [processor.decode(own[own >= 0]) for own in collator(encoded)["labels"]] == ["  cat", " dog"]
+    assert [processor.decode(own[own >= 0]) for own in collator(encoded)["labels"][:, 1:]] == ["  cat", " dog"]
     del encoded[0]["completion_mask"]
     assert "<image>" not in processor.decode((labels := collator(encoded[:1])["labels"])[labels >= 0])
 
@@ -169,8 +170,9 @@ def test_placeholders_in_plain_text_are_not_scored(family):
     [
         ({"images": []}, "has 0 pictures, but its text has 1 place"),
         ({"images": [picture(0)] * 2}, "has 2 pictures, but its text has 1 place"),
-        ({"images": ["no/such.png"]}, r"cannot read the picture 'no/such.png' .FileNotFoundError"),
-        ({"images": [b"not a picture"]}, "cannot read the picture"),
+        ({"images": ["no/such.png"]}, "cannot read 'no/such.png' as a picture"),
+        ({"images": [b"not a picture"]}, "cannot read the bytes as a picture"),
+        ({"images": ["data:image/png;base64,a"]}, "does not go on in base64"),
         ({"images": [5.0, 6.0]}, "picture"),
         ({"images": ["https://example.invalid/a.png"]}, "nothing is downloaded"),
         ({"images": [Image.new("RGB", (1000, 2))]}, "the processor refuses the picture"),
@@ -192,12 +194,12 @@ def test_check_finds_a_file_that_was_cut_short():
     assert (fault.row, fault.field) == (1, "images")
 
 
-def test_a_sound_must_have_the_processors_rate():
+def test_a_sound_is_resampled_to_the_processors_rate():
+    soxr = pytest.importorskip("soxr")
     processor, (row,) = processor_of("qwen2_audio"), chats([1], "audio")
-    given = [{**row, "audio": {"array": row["audio"][0], "sampling_rate": rate}} for rate in (16000, 8000)]
-    assert_as_the_processor(bl.encode(given[:1], processor), [row], processor)
-    with pytest.raises(bl.BatchError, match=r"dataset row 1: has 8,000 samples a second"):
-        bl.encode(given, processor)
+    given = [{**row, "audio": {"array": row["audio"][0], "sampling_rate": rate}} for rate in (16000, 11025)]
+    resampled = {**row, "audio": [soxr.resample(row["audio"][0], 11025, 16000)]}
+    assert_as_the_processor(bl.encode(given, processor), [row, resampled], processor)
 
 
 def test_one_picture_a_row_without_an_axis_of_pictures_is_stacked_as_ever():

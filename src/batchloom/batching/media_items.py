@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import os
-import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from batchloom.core.errors import BatchError
+from batchloom.core.clips import open_clip
+from batchloom.core.pictures import open_picture, picture_size
 
 # Where messages may hold them. The first of these that has any counts.
 CHAT_COLUMNS = ("prompt", "messages", "chosen")
-_ORIENTATION, _TURNED_SIDEWAYS = 0x0112, (5, 6, 7, 8)
 
 Size = tuple[int, ...]
 
@@ -77,95 +73,26 @@ def _as_list(cell: Any) -> list[Any]:
     return [] if cell is None or (isinstance(cell, str) and not cell) else [cell]
 
 
-@contextmanager
-def _reading(item: Any, noun: str) -> Iterator[None]:
-    try:
-        yield
-    except (BatchError, MemoryError):
-        raise
-    except Exception as error:  # Decoders raise what they like.
-        name = repr(os.fspath(item)[:200]) if isinstance(item, (str, os.PathLike)) else reprlib.repr(item)
-        raise BatchError(f"cannot read the {noun} {name} ({type(error).__name__}: {error}). Fix the row.") from None
-
-
-def _source(item: Any) -> Any:
-    """A path or a file in memory. `datasets` stores either in a mapping."""
-    item = (item.get("bytes") or item.get("path")) if isinstance(item, Mapping) else item
-    if isinstance(item, str) and item.startswith(("http://", "https://")):
-        raise BatchError(f"{item[:200]!r} is an address, and nothing is downloaded. Give the file's path or bytes.")
-    if isinstance(item, str) and item.startswith("data:"):
-        item = base64.b64decode(item.partition(",")[2])
-    if isinstance(item, (bytes, bytearray)):
-        return io.BytesIO(item)
-    if not isinstance(item, (str, os.PathLike)):
-        raise TypeError("it is no path, bytes, array or Pillow image")
-    return item
-
-
-def _orientation(picture: Any) -> int:
-    """From the header alone. A PNG's own `getexif` would decode it."""
-    from PIL import Image
-
-    return int(Image.Image.getexif(picture).get(_ORIENTATION, 1))
-
-
-def _picture_size(item: Any, _: Any) -> Size:
-    from PIL import Image
-
-    with _reading(item, "picture"):
-        if isinstance(item, (np.ndarray, torch.Tensor, list)):
-            return tuple(np.shape(item))
-        if isinstance(item, Image.Image):
-            return item.height, item.width
-        with Image.open(_source(item)) as picture:
-            return picture.size if _orientation(picture) in _TURNED_SIDEWAYS else picture.size[::-1]
-
-
 def _blank_picture(size: Size) -> Any:
     from PIL import Image
 
-    return Image.new("RGB", (size[1], size[0])) if len(size) == 2 else np.zeros(size, np.uint8)
+    return Image.new("RGB", (size[1], size[0]))
 
 
 def _decode_picture(item: Any, image_processor: Any) -> Any:
-    from PIL import Image, ImageOps
-
-    with _reading(item, "picture"):
-        if isinstance(item, (np.ndarray, torch.Tensor, list)):
-            if np.ndim(item) != 2:
-                return np.array(item, np.uint8) if isinstance(item, list) else item
-            item = Image.fromarray(np.asarray(item))
-        if not isinstance(item, Image.Image):
-            with Image.open(_source(item)) as opened:
-                picture = opened.copy() if _orientation(opened) == 1 else ImageOps.exif_transpose(opened)
-        elif getattr(item, "tile", None) and getattr(item, "filename", None):
-            # Decoding the row's own would keep its pixels for good, and workers would share its place in the file.
-            with Image.open(item.filename) as opened:  # type: ignore[attr-defined]
-                opened.seek(item.tell())
-                picture = opened.copy()
-        else:
-            picture = item
-        # transformers drops the transparency of a file that it opens, and leaves that of others to the processor.
-        is_left = getattr(image_processor, "do_convert_rgb", False) and not isinstance(item, (str, os.PathLike))
-        return picture if is_left or picture.mode == "RGB" else picture.convert("RGB")
+    """transformers drops the transparency of a file that it opens, and leaves that of others to the processor."""
+    is_left = getattr(image_processor, "do_convert_rgb", False) and not isinstance(item, (str, os.PathLike))
+    return open_picture(item, keep_mode=bool(is_left))
 
 
 def _decode_sound(item: Any, extractor: Any) -> Any:
-    rate = extractor.sampling_rate
-    with _reading(item, "sound"):
-        if isinstance(item, (str, os.PathLike)):
-            from transformers.audio_utils import load_audio
+    return open_clip(item, extractor.sampling_rate).samples(extractor.sampling_rate)
 
-            return load_audio(os.fspath(_source(item)), sampling_rate=rate)
-        if not isinstance(item, (np.ndarray, torch.Tensor, list)):
-            if item["sampling_rate"] != rate:
-                problem = f"has {item['sampling_rate']:,} samples a second, but the processor takes {rate:,}."
-                raise BatchError(f"{problem} Resample it.")
-            item = item["array"]
-        samples = np.asarray(item, np.float32)
-    if samples.ndim != 1:
-        raise BatchError(f"a sound has the shape {samples.shape}, but the processor takes one channel. Mix it down.")
-    return samples
+
+def _sound_size(item: Any, extractor: Any) -> Size:
+    """Only resampling tells exactly how many samples it gives."""
+    clip, rate = open_clip(item, extractor.sampling_rate), extractor.sampling_rate
+    return (clip.frames if clip.rate == rate else len(clip.samples(rate)),)
 
 
 PICTURES = Kind(
@@ -174,7 +101,7 @@ PICTURES = Kind(
     ("images", "image"),
     ("image_processor",),
     _decode_picture,
-    _picture_size,
+    lambda item, _: picture_size(item),
     _blank_picture,
     ((96, 448), (112, 480), (400, 64)),
 )
@@ -184,7 +111,7 @@ SOUNDS = Kind(
     ("audio", "audios"),
     ("audio_processor", "feature_extractor"),
     _decode_sound,
-    lambda item, extractor: _decode_sound(item, extractor).shape,
+    _sound_size,
     lambda size: np.zeros(size, np.float32),
     ((16000,), (8000,), (40000,)),
 )

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from batchloom.batching.names import LABEL_ALIASES, LABELS, SECONDS
+from batchloom.core.clips import AUDIO, RATE, open_clip
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array
-from batchloom.media.clips import AUDIO, RATE, open_clip
 from batchloom.media.rows import Outlines, remaining, require_field
 
 _TRANSCRIPTS = ("text", "sentence", "transcription")

@@ -11,7 +11,7 @@ import torch
 from batchloom.batching.names import LABELS, ORIGINAL_SIZE, TARGETS
 from batchloom.batching.processors import detects
 from batchloom.core.errors import BatchError
-from batchloom.media.pictures import open_picture, picture_size
+from batchloom.core.pictures import open_picture, picture_size
 from batchloom.media.rows import Outlines, remaining, require_field
 
 _IMAGE, _OBJECTS = "image", ("objects", "annotations")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from batchloom.core.cell_files import file_in
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array
 
@@ -41,8 +42,7 @@ def open_clip(audio: Any, rate: Any) -> Clip:
         audio, rate = decoded.data, decoded.sample_rate
     elif isinstance(audio, Mapping) and audio.get("array") is not None:
         audio, rate = audio["array"], audio.get(RATE, rate)
-    elif isinstance(audio, Mapping):
-        audio = audio.get("bytes") or audio.get("path") or audio
+    audio = file_in(audio, AUDIO)
     clip = _open_file(audio) if isinstance(audio, (str, bytes, os.PathLike)) else _of_samples(audio, rate)
     if not clip.frames:
         raise BatchError("has no samples. Fix or drop the row.", AUDIO)
