@@ -127,9 +127,8 @@ class Medium:
                 raise BatchError("is not one array of numbers, as the processor makes it. Fix the row.")
         if value is None or not value.numel():
             return None
-        return (
-            value[None] if value.ndim == axes - 1 else value[0] if value.shape[: value.ndim - axes] == (1,) else value
-        )  # type: ignore[no-any-return]
+        made: torch.Tensor = value
+        return made[None] if made.ndim == axes - 1 else made[0] if made.shape[: made.ndim - axes] == (1,) else made
 
 
 class Media:

@@ -75,7 +75,7 @@ class BatchAxes:
         entries = placement.join_axis or 0
         if (placement.join_axis is None and not placement.vanishes) or axis[1] == entries:
             return self.lengths(axis)
-        return self.lengths(axis)[self.lengths((axis[0], entries)) > 0]  # type: ignore[no-any-return]
+        return self.lengths(axis)[self.lengths((axis[0], entries)) > 0]
 
     def is_shared(self, axis: InputAxis) -> bool:
         """Whether the rows lie end to end on it."""
