@@ -300,7 +300,7 @@ def test_a_newer_version_is_refused_by_name(out):
 
 
 def test_the_reader_in_the_docs_needs_only_pyarrow(out):
-    (code,) = re.findall(r"```python\n(.*?)```", (HERE.parent.parent / "docs/results-format.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(import json.*?)```", (HERE.parents[1] / "docs/results.md").read_text(), re.S)
     results = evaluate(out)
     call = f"print(json.dumps([row.tolist() for row in read({str(out)!r}, 'logits')]))"
     script = f"{code}\n{call}\nimport sys\nassert 'torch' not in sys.modules"
