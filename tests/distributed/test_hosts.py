@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("ip") or os.geteuid() != 0, reason="needs root and iproute2"),
 ]
 BAD_DATA = "exitcode  : 3"
+ROWS = 9000  # More than the window that two ranks finish before they must meet.
 
 
 def ip(*words):
@@ -81,7 +82,7 @@ def job(tmp_path_factory):
     """The command, and its results on one process."""
     folder = tmp_path_factory.mktemp("job")
     save_classifier(folder / "model")
-    lines = (f"{'ab ' * (n % 11)}{' '.join(chr(97 + int(digit)) for digit in str(n))},{n % 2}\n" for n in range(6000))
+    lines = (f"{'ab ' * (n % 11)}{' '.join(chr(97 + int(digit)) for digit in str(n))},{n % 2}\n" for n in range(ROWS))
     (folder / "rows.csv").write_text("text,label\n" + "".join(lines))
     command = ["-m", "batchloom", "evaluate", folder / "model", folder / "rows.csv", "--json"]
     subprocess.run([sys.executable, *command, "--out", folder / "out", "--keep", "logits"], check=True)

@@ -18,9 +18,9 @@ from torch.distributed.fsdp import fully_shard
 import batchloom as bl
 from tests.promise import draws
 from tests.promise.language_tasks import LANGUAGE_TASKS
-from tests.promise.tasks import choose, classify, embed, model_of, pool, tag
+from tests.promise.tasks import choose, classify, embed, join, model_of, pool, tag, tag_in_windows
 
-TASKS = [classify, classify, tag, embed, choose, *LANGUAGE_TASKS, pool, pool]
+TASKS = [classify, classify, tag, tag_in_windows, embed, choose, *LANGUAGE_TASKS, pool, pool, join]
 # Notices of what the draw asked for. Any other, such as that batching changes an output, fails the draw.
 EXPECTED = "the fields .* were left out|truncated |log_prob is NaN"
 

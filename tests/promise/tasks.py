@@ -4,12 +4,14 @@ The references here use transformers and torch only.
 """
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.nn import functional
 
+import batchloom as bl
 from tests.support import VOCAB, Pooler, alone, tiny
 
 IGNORE = -100
@@ -115,6 +117,22 @@ def tag(rng):
     return Task(model, fields, reference, ["logits", *inner], classes=3)
 
 
+def tag_in_windows(rng):
+    task, context = tag(rng), rng.randint(4, 12)
+    stride = rng.randint(max(context // 3, 1), context - 1)
+
+    def reference(model, row, _):
+        ids, logits = row["input_ids"], []
+        last = max(math.ceil((len(ids) - context) / stride), 0)
+        for token in range(len(ids)):
+            start = min(max((token - (context - stride + 1) // 2) // stride, 0), last) * stride
+            logits.append(alone(model, {"input_ids": ids[start : start + context]}).logits[0, token - start])
+        return {"logits": torch.stack(logits)} | by_class(torch.stack(logits), row["labels"])
+
+    window = {"context": context, "stride": stride}
+    return replace(task, reference=reference, outputs=["logits"], options=window, most_rows=6)
+
+
 def embed(rng):
     model, inner = a_model(rng, ["bert"], "")
 
@@ -163,3 +181,33 @@ def pool(rng):
     most_rows = rng.choice([20] * 8 + [300] * 6 + [2500] * 2 + [9000])
     fields, outputs = lambda rng, _: {"label": rng.choice([0, 1, 2, IGNORE])}, ["logits", "states", "pooled"]
     return Task(("plain",), fields, reference, outputs, {}, options, classes=3, lengths=(0, 9), most_rows=most_rows)
+
+
+def _pass_messages(model, x, edge_index, graph):
+    states = model(x[:, None], torch.ones_like(x[:, None]))["pooled"]
+    nodes = states.index_add(0, edge_index[1], states[edge_index[0]].tanh())
+    logits = nodes.new_zeros(int(graph.max()) + 1, 3).index_add(0, graph, nodes[:, :3])
+    return {"nodes": nodes, "edges": (nodes[edge_index[0]] - nodes[edge_index[1]]).sum(1), "logits": logits}
+
+
+def _graph_step(model, batch):
+    return _pass_messages(model, batch["x"], batch["edge_index"], batch["graph"])
+
+
+def join(rng):
+    """Graphs, with an output for each node, each edge and each row."""
+
+    def fields(rng, length):
+        edges = rng.choice([1, length, rng.randint(1, 9)])
+        ends = [[rng.randrange(length) for _ in range(edges)] for _ in range(2)]
+        return {"x": random_ids(rng, length), "edge_index": ends, "label": rng.randrange(3)}
+
+    @torch.no_grad()
+    def reference(model, row, _):
+        x = torch.tensor(row["x"])
+        found = _pass_messages(model, x, torch.tensor(row["edge_index"]), torch.zeros_like(x))
+        return found | {"logits": found["logits"][0]} | by_class(found["logits"], row["label"])
+
+    joined = {"x": bl.Field(join="concat", index="graph"), "edge_index": bl.Field(join="concat", axis=1, offset_by="x")}
+    outputs, step = ["nodes", "edges", "logits"], {"step": _graph_step}
+    return Task(("plain",), fields, reference, outputs, {"fields": joined}, step, (), 3, (1, 9), 30, truncates=False)

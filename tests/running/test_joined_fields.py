@@ -93,3 +93,12 @@ def test_lists_reach_the_model_and_come_back_by_row():
         assert_close(own["found"]["scores"], row["images"].mean() * row["labels"]["boxes"].sum(1))
         assert own["size"] == row["images"].numel()
         assert torch.equal(own["labels"]["boxes"], row["labels"]["boxes"])
+
+
+@pytest.mark.parametrize("sizes", [[(1, 1)], [(1, 2), (1, 1)], [(1, 1)] * 20 + [(3, 2)] + [(1, 3)] * 20])
+def test_a_graph_of_one_node_keeps_its_axis_of_nodes(sizes):
+    rows, network = graphs(len(sizes), sizes=sizes), GraphNetwork()
+    results = bl.evaluate(network, rows, bl.Collator(fields=FIELDS), keep=["nodes", "edges", "logits"], batch_size=2)
+    for found, row in zip(results, rows, strict=True):
+        alone = network(**joined_by_hand([row]))
+        assert_close(found, {"nodes": alone["nodes"], "edges": alone["edges"], "logits": alone["logits"][0]})

@@ -51,7 +51,7 @@ class ForwardExecutor:
         self.kernels = quick_kernels(model.model)
         self._waiting: deque[PreparedBatch] = deque()
         self._under_way: deque[tuple[PreparedBatch, Callable[[], Returned]]] = deque()
-        self._takes_one_row_only = self._has_sampled = False
+        self._takes_one_row_only = False
 
     def submit(self, batch: PreparedBatch) -> None:
         self._waiting.append(batch)
@@ -179,7 +179,7 @@ class ForwardExecutor:
             return rules, []
         if self.transfer.device.type == "cpu":  # The model may write its next outputs into the same memory.
             returned.outputs, returned.terms = _clone([returned.outputs, returned.terms])
-        if self._learn_from_sample(batch) and (rules := self._unbatcher.known(returned.outputs, batch.axes)):
+        if self._learn_from_more_entries(batch) and (rules := self._unbatcher.known(returned.outputs, batch.axes)):
             return rules, []
         try:
             probes = [self._probe(batch, rows) for rows in choose_rows(batch.axes) if not self._takes_one_row_only]
@@ -197,17 +197,16 @@ class ForwardExecutor:
                 return _clone(wait().outputs), row.axes
         return None
 
-    def _learn_from_sample(self, batch: PreparedBatch) -> bool:
-        """Where every graph has one node, an output for each node looks like one for each row. Other rows can tell."""
-        axes, sample = batch.axes, self.losses.sample
-        has_single_entries = sum(map(len, axes.joined_groups)) < len(axes.joined_axes)
-        if self._has_sampled or not has_single_entries or sample is None or IDS in batch.batch:
+    def _learn_from_more_entries(self, batch: PreparedBatch) -> bool:
+        """Where every graph has one node, an output for each node looks like one for each row. More nodes tell."""
+        if self.model.is_transformers and IDS in batch.batch:  # Its pictures must match their placeholders.
             return False
-        self._has_sampled = True
-        with suppress(Exception):  # A row that fails is named when its own batch runs.
-            other, wait = self._start(sample())
-            self._rules(other, wait())
-        return True
+        with suppress(Exception):  # The rows are not as the user gave them, and the step may refuse them.
+            if (more := batch.with_single_entries_repeated()) is not None:
+                more, wait = self._start(more)
+                self._rules(more, wait())
+                return True
+        return False
 
     def _vocabulary_rules(self, batch: PreparedBatch, returned: Returned) -> Rules | None:
         """A stock language model's logits follow its tokens. A probe would hold several more copies of them."""

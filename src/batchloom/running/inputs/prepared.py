@@ -19,7 +19,7 @@ from batchloom.batching.placement import round_up
 from batchloom.batching.reading import ARROW_TABLES, Rows, as_objects, own_copy
 from batchloom.batching.row_hashes import hash_fields
 from batchloom.core.errors import BatchError
-from batchloom.core.layout import Array
+from batchloom.core.layout import Array, Layout
 from batchloom.core.tree import Path, is_under, name_of, walk
 from batchloom.loading.fetching import CollateWithIds, Fetched
 from batchloom.loading.plan import Budget
@@ -275,6 +275,23 @@ class PreparedBatch:
             batch = batch.map_tensors(lambda own, kept: values if own == path else kept)  # noqa: B023
             batch.known_placements[path] = cut
         return replace(row, batch=batch, rounded=None, is_checked=False)
+
+    def with_single_entries_repeated(self) -> PreparedBatch | None:
+        """If every row has one entry in some joined fields: the rows with more there than in any other."""
+        lengths = {axis: self.axes.lengths(axis) for axis in self.axes.joined_axes}
+        if not (single := dict(axis for axis, own in lengths.items() if (own == 1).all())):
+            return None
+        times = 1 + int(max(map(np.max, lengths.values())))
+        batch = self.batch.map_tensors(
+            lambda path, own: own.repeat_interleave(times, single[path]) if path in single else own
+        )
+        for path, axis in single.items():
+            placement = self.axes.placements[path]
+            shapes = placement.layout.shapes.copy()
+            shapes[:, axis] = times
+            widths = tuple(own * times if place == axis else own for place, own in enumerate(placement.widths))
+            batch.known_placements[path] = placement.but(layout=Layout(shapes), widths=widths)
+        return PreparedBatch(batch, self.carried)
 
     def after(self, other: PreparedBatch, position: int) -> PreparedBatch | None:
         """One row of another batch and then this batch's only row, collated together if the rows are at hand."""
