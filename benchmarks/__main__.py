@@ -8,7 +8,10 @@ import sys
 
 from benchmarks import harness
 
-NAMES = "collate load objectives pack predict perplexity choices generate embed train store compare ranks check scaling".split()  # noqa: SIM905
+NAMES = [
+    *("collate", "load", "objectives", "pack", "predict", "perplexity", "choices", "generate", "embed", "train"),
+    *("store", "compare", "ranks", "check", "scaling"),
+]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -1,4 +1,4 @@
-"""Comparing and exporting runs whose model only looks its logits up, and how often equal models are called different."""
+"""Comparing and exporting runs whose model looks its logits up, and how often equal models are called different."""
 
 import json
 import subprocess
