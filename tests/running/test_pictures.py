@@ -63,22 +63,32 @@ def test_generation_is_that_of_the_rows_alone(family, beams):
         assert found["sequences"].tolist() == made[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@every_family
-@torch.no_grad()
-def test_each_choice_gets_its_rows_pictures(family):
-    model, processor, rows = set_up(family, (2, 0, 1))
-    questions = [
+def questions_of(rows):
+    return [
         {**row, "prompt": row["messages"][:1], "choices": ["yes", "no", "maybe"][: 2 + number % 2], "label": 0}
         for number, row in enumerate(rows)
     ]
-    results = bl.evaluate(
-        model, bl.encode(questions, processor), bl.Collator(processor, objective=bl.Choices()), keep=["log_prob"]
-    )
-    for found, row in zip(results, questions, strict=True):
-        whole = [{**row, "messages": [*row["prompt"], says("assistant", choice)]} for choice in row["choices"]]
-        assert_close(
-            found["log_prob"], torch.stack([answer_alone(model, processor, own)[0].sum() for own in whole]), 1e-4
-        )
+
+
+def choices_alone(model, processor, row):
+    whole = [{**row, "messages": [*row["prompt"], says("assistant", choice)]} for choice in row["choices"]]
+    return torch.stack([answer_alone(model, processor, own)[0].sum() for own in whole])
+
+
+def gradients(model, loss):
+    return torch.autograd.grad(loss, [own for own in model.parameters() if own.requires_grad], materialize_grads=True)
+
+
+@every_family
+def test_each_choice_gets_its_rows_pictures(family):
+    model, processor, rows = set_up(family, (2, 0, 1))
+    questions = questions_of(rows)
+    encoded, alone = bl.encode(questions, processor), [choices_alone(model, processor, row) for row in questions]
+    collator = bl.Collator(processor, objective=bl.Choices(), padding_side="left")
+    assert_close(bl.evaluate(model, encoded, collator, keep=["log_prob"]).column("log_prob"), alone, 1e-4)
+    scores = bl.log_probs(model, collator(encoded))
+    assert_close(scores[scores > -torch.inf], torch.cat(alone), 1e-4)
+    assert_close(gradients(model, scores[:, 0].mean()), gradients(model, sum(own[0] for own in alone) / 3), 1e-3)
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "idefics3"])
@@ -96,22 +106,20 @@ def test_a_picture_is_encoded_once_for_all_its_choices(family):
 @pytest.mark.parametrize("options", [{"padding_side": "left", "multiple_of": 8}, {"pack": True}])
 def test_a_training_batch_gives_the_gradients_of_its_rows_alone(family, options):
     model, processor, rows = set_up(family, (0, 1, 3))
-    collator = bl.Collator(
-        processor, objective=bl.CausalLM(), model=None if family.startswith("qwen") else model, **options
-    )
+    collator = bl.Collator(processor, objective=bl.CausalLM(), **options)
     if "pack" in options and family not in ("llava", "idefics3"):
         with pytest.raises(bl.BatchError, match="Do not pack"):
             collator(bl.encode(rows, processor))
         return
-    weights = list(model.parameters())
-    alone = -torch.cat([answer_alone(model, processor, row)[0] for row in rows]).mean()
-    loss = model(**collator(bl.encode(rows, processor))).loss
-    gradients = (torch.autograd.grad(own, weights, materialize_grads=True) for own in (loss, alone))
-    assert_close(*gradients, 1e-4)
+    batch, alone = collator(bl.encode(rows, processor)), [answer_alone(model, processor, row)[0] for row in rows]
+    scores, expected = bl.log_probs(model, batch), gradients(model, -torch.cat(alone).mean())
+    assert_close(scores, torch.stack([own.sum() for own in alone]), 1e-4)
+    for loss in model(**batch).loss, -scores.sum() / sum(map(len, alone)):
+        assert_close(gradients(model, loss), expected, 1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3"])
-def test_the_trainer_keeps_the_pictures(family, tmp_path):
+@pytest.mark.parametrize(("family", "pack"), [("qwen2_vl", False), ("idefics3", False), ("idefics3", True)])
+def test_the_trainer_keeps_the_pictures(family, pack, tmp_path):
     model, processor, rows = set_up(family)
     reference = model_of(family)
     alone = -torch.cat([answer_alone(reference, processor, row)[0] for row in rows]).mean()
@@ -126,7 +134,7 @@ def test_the_trainer_keeps_the_pictures(family, tmp_path):
         use_cpu=True,
     )
     encoded = bl.encode(rows, processor)
-    trainer = Trainer(model, arguments, bl.Collator(processor, objective=bl.CausalLM()), encoded, encoded)
+    trainer = Trainer(model, arguments, bl.Collator(processor, objective=bl.CausalLM(), pack=pack), encoded, encoded)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(alone.item(), abs=1e-4)
     trainer.train()
     alone.backward()
@@ -134,16 +142,59 @@ def test_the_trainer_keeps_the_pictures(family, tmp_path):
         assert_close(new, old if old.grad is None else old - old.grad, 1e-4)
 
 
+def same_tokens(family):
+    """Rows that differ only in the colours of their pictures."""
+    model, processor, (row,) = set_up(family, [1])
+    return model, processor, [{**row, "images": [picture(seed).resize((24, 16))]} for seed in range(4)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore:.*(not shared|decod):batchloom.BatchWarning")
 @torch.no_grad()
-def test_rows_with_the_same_tokens_and_other_pictures_share_nothing(tmp_path):
-    model, processor, (row,) = set_up("llava", [1])
-    rows = [{**row, "images": [picture(seed)]} for seed in range(5)]
-    collator = bl.Collator(processor, objective=bl.CausalLM())
+def test_rows_with_the_same_tokens_and_other_pictures_share_nothing(family):
+    model, processor, rows = same_tokens(family)
+    alone = [answer_alone(model, processor, own)[0].sum() for own in rows]
+    assert len({round(own.item(), 3) for own in alone}) == len(rows)
+    encoded, made = bl.encode(rows, processor), [as_row(processed(processor, row)) for row in rows]
+    made = [{**own, "completion_mask": row["completion_mask"]} for own, row in zip(made, encoded, strict=True)]
+    declared = dict.fromkeys([name for name in made[0] if name.startswith(("pixel", "image"))], bl.Field(join="concat"))
+    sharing = bl.Collator(processor, pack=True, share=True)
+    for data, collator in (
+        (encoded, sharing),
+        (made, bl.Collator(processor.tokenizer, fields=declared, objective=bl.CausalLM())),
+    ):
+        results = bl.evaluate(model, data, collator, keep=["log_prob"], share=True, check=False)
+        assert_close(results.column("log_prob"), alone, 1e-4)
+    for collator, data in (
+        (sharing, encoded),
+        (bl.Collator(processor.tokenizer, fields=declared, pack=True, share=True), made),
+        (bl.Collator(processor, objective=bl.Choices(), pack=True), bl.encode(questions_of(rows), processor)),
+    ):
+        with pytest.raises(bl.BatchError, match=r"be shared, or packed by choice|Do not pack"):
+            bl.log_probs(model, collator(data))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("ignore::batchloom.BatchWarning")
+def test_prompts_with_the_same_tokens_generate_from_their_own_pictures(family):
+    model, processor, rows = same_tokens(family)
+    prompts, options = bl.encode(rows, processor, add_generation_prompt=True), {"share": True, "check": False}
+    results = bl.evaluate(model, prompts, bl.Collator(processor), step=bl.Generate(2), keep="log_prob", **options)
+    for found, row in zip(results, rows, strict=True):
+        inputs = processed(processor, row, prompt_only=True)
+        made = model.generate(**inputs, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+        assert_close(found["log_prob"], torch.cat(made.logits).log_softmax(-1).amax(-1).sum().item(), 1e-4)
+
+
+@torch.no_grad()
+def test_a_folder_is_resumed_only_with_the_same_pictures(tmp_path):
+    model, processor, rows = same_tokens("llava")
+    collator, alone = bl.Collator(processor, objective=bl.CausalLM()), [answer_alone(model, processor, r) for r in rows]
     for options in ({"num_workers": 2, "batch_size": 2}, {"out": tmp_path}, {"out": tmp_path}):
         results = bl.evaluate(model, bl.encode(rows, processor), collator, keep=["log_prob"], **options)
-        alone = [answer_alone(model, processor, own)[0].sum().item() for own in rows]
-        assert [float(own["log_prob"]) for own in results] == pytest.approx(alone, abs=1e-4)
-        assert len({round(own, 3) for own in alone}) == 5
+        assert_close(results.column("log_prob"), [own.sum() for own, _ in alone], 1e-4)
+    with pytest.raises(bl.BatchError, match="overwrite"):
+        bl.evaluate(model, bl.encode(rows[::-1], processor), collator, keep=["log_prob"], out=tmp_path)
 
 
 @torch.no_grad()

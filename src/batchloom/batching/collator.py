@@ -14,12 +14,22 @@ import pyarrow as pa
 from batchloom.batching.batch import Batch
 from batchloom.batching.fast_path import NotPlainError, PlainRows, read_plain, without_ones
 from batchloom.batching.field import Field
-from batchloom.batching.general_path import Read, align, assemble, limit_lengths, mark_packed, read_entries
+from batchloom.batching.flat import FlatBatch
+from batchloom.batching.general_path import (
+    Read,
+    align,
+    assemble,
+    limit_lengths,
+    mark_packed,
+    read_entries,
+    require_packable,
+)
 from batchloom.batching.isolation import check_isolation
 from batchloom.batching.media import Media
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, WORD_IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
+from batchloom.batching.objectives.choices import Choices
 from batchloom.batching.packing import Packing, refuse_marked_pictures
 from batchloom.batching.processors import hears, sees, usual_fields
 from batchloom.batching.reading import Rows, check_rows
@@ -49,14 +59,18 @@ class Collator:
         max_length: The most tokens that a row may have.
         overflow: "error", or "truncate" to cut longer rows and report them.
         truncation_side: "right", or "left" to keep the end of a long row. Giving it turns truncation on.
-        pack: Put the rows end to end in one row, for a causal language model. The objective is then `CausalLM()`.
+        pack: Put the rows end to end in one row, for a causal language model. The objective is `CausalLM()` by default,
+            or `Choices()`.
+        share: With `pack`, let a prefix that several rows or choices have stand once. Score the batch with `log_probs`.
         cu_seq_lens: Give a pack the `cu_seq_lens_*` and `max_length_*` that flash attention takes.
         seq_idx: Give a pack the `seq_idx` that state-space models take.
         model: Tells the objective what it needs, and is checked to keep packed rows apart. The collator does not
             hold on to it.
     """
 
+    # For one that was pickled without them.
     media: Media | None = None
+    share = False
 
     def __init__(
         self,
@@ -71,6 +85,7 @@ class Collator:
         overflow: str = "error",
         truncation_side: str | None = None,
         pack: bool = False,
+        share: bool = False,
         cu_seq_lens: bool = False,
         seq_idx: bool = False,
         model: Any = None,
@@ -115,13 +130,19 @@ class Collator:
         self.max_length = max_length
         self.overflow = "truncate" if truncation_side else overflow
         self.truncation_side = truncation_side or "right"
-        self.packing = Packing(cu_seq_lens, seq_idx) if pack else None
+        self.packing, self.share = Packing(cu_seq_lens, seq_idx) if pack else None, share
         self.objective = CausalLM() if pack and objective is None else objective
         if isinstance(self.objective, type):
             raise BatchError(f"objective= takes an instance. Write {self.objective.__name__}().")
         if (cu_seq_lens or seq_idx) and not pack:
             raise BatchError("cu_seq_lens= and seq_idx= describe a pack. Add pack=True.")
-        if pack and isinstance(self.objective, Objective) and not isinstance(self.objective, CausalLM):
+        if share and not pack:
+            raise BatchError("share=True shares the prefixes within a pack. Add pack=True.")
+        if share and (cu_seq_lens or seq_idx):
+            raise BatchError("cu_seq_lens= and seq_idx= cannot describe shared prefixes. Leave out them or share=True.")
+        if share and not isinstance(self.objective, (CausalLM, Choices)):
+            raise BatchError(f"share=True is for CausalLM() and Choices(), but the objective is {objective!r}.")
+        if pack and isinstance(self.objective, Objective) and not isinstance(self.objective, (CausalLM, Choices)):
             raise BatchError(
                 f"pack=True is for causal models; rows would see each other under {type(objective).__name__}."
             )
@@ -135,7 +156,19 @@ class Collator:
         if isinstance(self.objective, Objective):
             self.objective = self.objective.bound(self.tokenizer, unwrap(model))
         if self.packing is not None and model is not None:
-            check_isolation(model, Collator(pad_id=self.pad_id, pack=True, **vars(self.packing)))
+            check_isolation(model, Collator(pad_id=self.pad_id, pack=True, **vars(self.packing)), self.share)
+
+    @property
+    def flattens(self) -> bool:
+        """Whether it pads the rows, and after the objective puts only their tokens in one row."""
+        return self.packing is not None and (self.share or isinstance(self.objective, Choices))
+
+    def unflattened(self) -> Collator:
+        """A copy whose batches have their tokens by row, for evaluation, which shares prefixes by itself."""
+        collator = copy.copy(self)
+        if self.flattens:
+            collator.packing, collator.share, collator.padding_side, collator.multiple_of = None, False, "right", None
+        return collator
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the objective which epoch it is, if it wants to know."""
@@ -147,7 +180,10 @@ class Collator:
         return self.apply_objective(self.pad(rows))
 
     def apply_objective(self, batch: Batch) -> Batch:
-        return batch if self.objective is None else _apply(self.objective, batch)
+        batch = batch if self.objective is None else _apply(self.objective, batch)
+        if self.packing is None or not self.flattens:
+            return batch
+        return FlatBatch.of(batch, self.packing, self.share, self.multiple_of or 1)
 
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
@@ -166,15 +202,20 @@ class Collator:
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate", cuts_left)
         if cuts_left and self.max_length and WORD_IDS in meta:
             meta[WORD_IDS] = [ids if ids is None else ids[-self.max_length :] for ids in meta[WORD_IDS]]
-        if self.packing is not None:
+        if self.flattens:
+            require_packable(entries, 1 + isinstance(self.objective, Choices))
+        elif self.packing is not None:
             mark_packed(entries)
         batch = assemble(entries, lists)
-        if self.packing is not None:
+        if self.packing is not None and not self.flattens:
             batch.packing = self.packing
             self.packing.describe(batch, batch.known_placements)
         batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
         if self.media is not None:
             self.media.complete(batch, placeholders)
+            if self.flattens and (made := [medium.main for medium in self.media.media if medium.main in batch]):
+                problem = "rows with the same tokens may have other pictures or sounds, so they cannot be shared"
+                raise BatchError(f"{problem}, or packed by choice. Leave out pack= and share=.", field=made[0])
         if self.packing is not None:
             refuse_marked_pictures(batch, batch.known_placements)
         if truncated and not caller_reports_truncation.get():
@@ -219,7 +260,8 @@ class Collator:
     def _read(self, rows: Rows) -> Read:
         read = read_entries(rows, self.fields, self.pad_values())
         has_decoder = getattr(self.objective, "has_decoder", False)
-        align(read.entries, self.padding_side == "left", self.multiple_of or 1, has_decoder, self.not_per_token)
+        left, multiple = (False, 1) if self.flattens else (self.padding_side == "left", self.multiple_of or 1)
+        align(read.entries, left, multiple, has_decoder, self.not_per_token)
         return read
 
 

@@ -323,14 +323,15 @@ def _lower_positions(entries: dict[Path, Entry], lost: Ints) -> None:
             entry.ragged = Ragged(values - by, layout)
 
 
-def mark_packed(entries: dict[Path, Entry]) -> None:
-    """Pack the fields that have one entry a token. The attention mask goes, since it would join the rows."""
+def require_packable(entries: dict[Path, Entry], ndim: int) -> Entry:
+    """The tokens, once the rows' own positions and attention mask are gone, which would join the rows."""
     tokens = entries.get((IDS,))
-    if tokens is None or tokens.ragged.layout.ndim != 1:
-        raise BatchError("pack=True needs one list of token ids in each row. Tokenise the rows first.", field=IDS)
+    if tokens is None or tokens.ragged.layout.ndim != ndim:
+        each = "row" if ndim == 1 else "choice"
+        raise BatchError(f"pack=True needs one list of token ids in each {each}. Tokenise the rows first.", field=IDS)
     if (positions := entries.get((POSITIONS,))) is not None and not positions.field.token_axis:
         del entries[POSITIONS,]
-        lengths = tokens.ragged.layout.shapes[:, 0]
+        lengths = tokens.ragged.layout.as_levels()[-1]
         if (odd := positions.ragged.values.numpy() != ranges(np.zeros_like(lengths), lengths)).any():
             problem = "does not count up from 0, as the positions of a packed row must. Leave it out, or do not pack."
             raise BatchError(problem, field="position_ids", position=tokens.ragged.layout.row_of(int(odd.argmax())))
@@ -340,6 +341,13 @@ def mark_packed(entries: dict[Path, Entry]) -> None:
         raise BatchError(problem, field=MASK, position=position)
     for entry in entries.values():
         entry.placement.left = False
+    return tokens
+
+
+def mark_packed(entries: dict[Path, Entry]) -> None:
+    """Pack the fields that have one entry a token."""
+    tokens = require_packable(entries, 1)
+    for entry in entries.values():
         if entry.follows_tokens and entry.ragged.layout.levels is None:
             shapes, axis = entry.ragged.layout.shapes, entry.field.token_axis or 0
             others = np.delete(shapes, axis, 1)

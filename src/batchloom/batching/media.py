@@ -17,6 +17,7 @@ from batchloom.batching.names import IDS, MASK
 from batchloom.batching.placement import Placement
 from batchloom.batching.reading import Rows, read_column
 from batchloom.core.errors import BatchError, count
+from batchloom.core.layout import Ints
 
 # So many rows are read at a time where each may hold decoded pictures.
 MEDIA_BLOCK_ROWS = 8
@@ -194,6 +195,18 @@ class Media:
             marks |= {name: marks.get(name, 0) + is_placeholder * mark for name, mark in medium.marks.items() if mark}
         for name in marks.keys() - batch.keys():
             batch[name], batch.known_placements[name,] = marks[name], tokens.but(pad=0, source=None, derived=True)
+
+
+def media_in(batch: Batch) -> list[str]:
+    """The fields that have entries for some rows' pictures or sounds, and not for each row or token."""
+    joined = (path for path, own in batch.known_placements.items() if own.vanishes or own.join_axis is not None)
+    return list(dict.fromkeys(str(path[0]) for path in joined if path[0] in batch))
+
+
+def repeated_media(batch: Batch, owners: Ints) -> dict[str, tuple[torch.Tensor, Placement]]:
+    """Those fields for sequences that belong to these rows: each choice gets its row's pictures."""
+    placed = ((name, batch.placed(name)) for name in media_in(batch))
+    return {name: own[1].select(own[0], owners, None) for name, own in placed if own is not None}
 
 
 def placeholder_counts(is_placeholder: torch.Tensor, tokens: Placement) -> list[list[int]]:

@@ -9,6 +9,7 @@ MASK = "attention_mask"
 LABELS = "labels"
 POSITIONS = "position_ids"
 COMPLETION = "completion_mask"
+PLACES = "token_places"
 LABEL_ALIASES = ("label", "label_ids")
 INPUT = "input"
 WORD_IDS = "word_ids"

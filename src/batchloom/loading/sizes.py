@@ -19,7 +19,7 @@ from batchloom.batching import arrow_values
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.field import Field, field_for
-from batchloom.batching.names import IDS, LABELS
+from batchloom.batching.names import IDS, LABELS, PLACES
 from batchloom.batching.reading import Rows, as_objects, check_rows, own_copy, raw_columns
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array, Ints, Layout
@@ -239,7 +239,8 @@ class RowSizer:
             widths = [[at.widths[axis] for axis in self._axes(path, at.layout.shapes)] for path, at in known.items()]
             rows = [batch.num_rows if at.join_axis is None else 1 for at in known.values()]
             return [(number * math.prod(own[:-1]), own[-1]) for number, own in zip(rows, widths, strict=True)]
-        leaves = [((IDS,), batch[IDS]), ((LABELS,), batch.get(LABELS))] if IDS in batch else walk(dict(batch))
+        labels = None if PLACES in batch else batch.get(LABELS)  # There they stay padded, and are not computed.
+        leaves = [((IDS,), batch[IDS]), ((LABELS,), labels)] if IDS in batch else walk(dict(batch))
         return [
             (math.prod(leaf.shape[:-1]), leaf.shape[-1])
             for path, leaf in leaves

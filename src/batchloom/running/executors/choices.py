@@ -13,6 +13,7 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
+from batchloom.batching.media import repeated_media
 from batchloom.batching.names import COMPLETION, IDS, LABELS, MASK
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.objectives.choices import Choices
@@ -197,11 +198,11 @@ class ChoicesLadder(Ladder):
         placed, step = batch.inputs().placements(), self._choices.step
         lengths = placed[IDS,][1].layout.as_levels()[1]
         values: dict[str, Array] = {}
-        owners, media = np.repeat(np.arange(len(batch)), _choice_counts(batch)), {}
-        for (name, *inside), (tensor, placement) in placed.items():
-            if not inside and (placement.vanishes or placement.join_axis is not None):
-                media[str(name)] = placement.select(tensor, owners, None)  # Each choice gets its row's pictures.
-            elif placement.layout.ndim == 2 and np.array_equal(placement.layout.as_levels()[1], lengths):
+        media = repeated_media(batch.inputs(), np.repeat(np.arange(len(batch)), _choice_counts(batch)))
+        for (name, *_), (tensor, placement) in placed.items():
+            if name in media:
+                continue
+            if placement.layout.ndim == 2 and np.array_equal(placement.layout.as_levels()[1], lengths):
                 values[str(name)] = placement.extract(tensor).values.numpy()
             elif name != LABELS and step.names(str(name)):
                 problem = "is an input of the model, but Choices() gives it only fields with one entry for each token."
