@@ -184,7 +184,7 @@ class HarnessModel(LM):  # type: ignore[misc]
 
     def _encode(self, texts: Sequence[str], special: Callable[[str], bool] | None = None) -> list[Array]:
         """Each distinct text is tokenised once. `special` says which get the tokenizer's special tokens."""
-        start, ids = self.tokenizer.decode(self.prefix_token_id), {}
+        start, ids = self.tokenizer.decode(self.prefix_token_id), dict[str, Array]()
         special = special or (lambda text: self._adds_special and not text.startswith(start))
         for adds, group in groupby(sorted(dict.fromkeys(texts), key=special), special):
             while some := list(islice(group, _TEXTS_AT_ONCE)):

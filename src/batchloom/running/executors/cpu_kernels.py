@@ -76,7 +76,7 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 def _by_threads(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     parts = math.gcd(len(weight), torch.get_num_threads())
-    return torch.bmm(weight.unflatten(0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1)
+    return torch.bmm(torch.unflatten(weight, 0, (parts, -1)), rows.T.expand(parts, -1, -1)).flatten(0, 1)
 
 
 def _convolved(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -65,14 +65,18 @@ class Slots(DynamicCache):
         common_keys, common_values = (part[0] for part in self._common[self._handed[0]])
         slots, heads, _, size = keys.shape
         grouped = (query * (options.get("scale") or size**-0.5)).reshape(slots, heads, -1, size)
-        # One product for all slots, so that the prefix is read once.
-        before = (grouped.transpose(0, 1).flatten(1, 2) @ common_keys.mT).unflatten(1, (slots, -1)).transpose(0, 1)
+        before = _times_common(grouped, common_keys.mT)
         scores = torch.cat([before, grouped @ keys.mT + options["attn_mask"].to(before.dtype)], -1)
         weights = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
         before, own = weights[..., : -self._width], weights[..., -self._width :]
-        mixed = (before.transpose(0, 1).flatten(1, 2) @ common_values).unflatten(1, (slots, -1)).transpose(0, 1)
+        mixed = _times_common(before, common_values)
         self._handed, self.layers_joined = None, self.layers_joined + 1
         return (own @ values + mixed).reshape(*query.shape[:-1], -1)
+
+
+def _times_common(by_slot: torch.Tensor, common: torch.Tensor) -> torch.Tensor:
+    """One product for all slots, so that the prefix is read once."""
+    return torch.unflatten(by_slot.transpose(0, 1).flatten(1, 2) @ common, 1, (len(by_slot), -1)).transpose(0, 1)
 
 
 class CommonPrefix(TorchFunctionMode):
