@@ -214,7 +214,7 @@ class Collator:
         """
         try:
             entries = self._read(check_rows(sample, tuples=True)).entries
-        except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
+        except BatchError:  # The error is raised again, with its row number, when that row's batch is made.
             return self
         return self.knowing({path for path, entry in entries.items() if entry.vary and not entry.follows_tokens})
 

@@ -164,7 +164,7 @@ class Checker:
         groups = _alike(codes if self._dry_run.follows_our_rules else [], readable)
         costs = sum((own.places for own in measures.values()), np.full(len(rows), len(measures)))
         with warnings.catch_warnings(), collecting_rounded_fields() as rounded:
-            warnings.simplefilter("ignore", BatchWarning)  # They are about one batch; the report speaks for all.
+            warnings.simplefilter("ignore", BatchWarning)  # The report gives the same warnings for the whole data.
             collated = self._dry_run.run(rows, first_row, groups, costs, self._shapes(measures, codes, len(rows)))
         self._rounded |= dict.fromkeys(rounded)
         self._note_cut(first_row, collated.cut, measures)

@@ -124,7 +124,7 @@ def _covers(one: tuple[bool, str, str | None], other: tuple[bool, str, str | Non
     is_fault, kind, field = one
     if kind == "empty" and other[1] == "unscored":
         return True
-    if other[1] == "input":  # Any other fault of the row says more.
+    if other[1] == "input":  # A missing input is reported only if the row has no more exact fault.
         return is_fault
     if not is_fault or field != other[2]:
         return False

@@ -126,7 +126,8 @@ class ModelInputs:
         if self._head.endswith(_WHOLE_ROW_HEADS):
             kind = config_value(self._model.inner, "problem_type")
             takes_vector = kind in ("regression", "multi_label_classification") or (kind is None and is_float)
-            if classes is None or (is_float and labels.ndim == 1):  # The second is found with the labels' values.
+            # Float class labels are reported by the check of values.
+            if classes is None or (is_float and labels.ndim == 1):
                 return
             if takes_vector and (labels.shape[1:] != (classes,) or not (is_float or kind == "regression")):
                 problem = (

@@ -259,7 +259,7 @@ class TextRows:
         self._all_encoded &= not failures
         for places, error in failures:
             if not isinstance(error, RowError):
-                raise error  # It is about the flags or the whole file.
+                raise error  # No row is at fault: the flags or the whole file are.
             kind = "label" if error.column is not None and error.column == task.label else "unreadable"
             checker.findings.add(kind, error.column, first_row + places, error.detail)
         encoded, noticed = result or ([], {})
@@ -277,7 +277,7 @@ class TextRows:
         return self._task.encode(block), noticed.positions
 
     def conclude(self) -> None:
-        if self._all_encoded:  # Or else rows were encoded more than once, and the task's counts are too high.
+        if self._all_encoded:  # After a failure rows were encoded more than once, so the task's counts are too high.
             self._task.warn()
 
 

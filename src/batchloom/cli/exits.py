@@ -45,14 +45,14 @@ def plain_errors() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = show
         warnings.simplefilter("always", BatchWarning)
-        for kind in (FutureWarning, DeprecationWarning):  # They are for programmers.
+        for kind in (FutureWarning, DeprecationWarning):  # A command's user cannot act on these.
             warnings.simplefilter("ignore", kind)
         try:
             yield
             sys.stdout.flush()
         except BatchError as error:
             with suppress(BrokenPipeError):
-                note(f"error: {error}", every_rank=True)  # It may be this machine's file that is missing.
+                note(f"error: {error}", every_rank=True)  # The fault may be on one machine only.
             codes = {ModelError: BAD_MODEL, OutputError: CANNOT_WRITE}
             raise typer.Exit(codes.get(type(error), BAD_DATA)) from None
         except typer.BadParameter as error:

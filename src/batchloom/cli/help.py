@@ -27,7 +27,7 @@ class Command(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except typer.BadParameter as error:
-            error.message = error.message.removeprefix("Value error, ")  # Newer typers pass on their validator's.
+            error.message = error.message.removeprefix("Value error, ")  # Newer versions of typer add this prefix.
             raise
 
     def format_options(self, ctx: Any, formatter: Any) -> None:

@@ -77,7 +77,7 @@ def run_job(setup: Setup, grouping: Grouping, out: Path | None, report: Path | N
             note(f"wrote the report {report}")
 
 
-@collecting_rounded_fields()  # Not a loss here: the metrics compare with the file's own numbers.
+@collecting_rounded_fields()  # Rounded labels need no warning, since the metrics use the file's own numbers.
 def _run(task: Task, model: Any, spool: Spool, notes: list[str], keep: list[str], out: Path | None) -> Results:
     options = task.options
     scores: dict[str, float] = {}

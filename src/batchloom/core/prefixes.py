@@ -74,6 +74,7 @@ class Tree(NamedTuple):
         nodes[is_new] = np.arange(len(depths))
         np.maximum.accumulate(nodes, axis=0, out=nodes)
         ends = np.zeros(len(depths), np.int64)
-        ends[nodes[real]] = np.repeat(is_new.sum(1).cumsum(), lengths)  # The last sequence through a node has the say.
+        # A node gets the end of the last sequence that passes through it.
+        ends[nodes[real]] = np.repeat(is_new.sum(1).cumsum(), lengths)
         tokens = sequences.tokens[starts[owners] + depths].astype(np.int64)
         return cls(tokens, depths, ends, nodes[owners, 0], nodes[order.argsort()[1:]], int(order[-1]) - 1)

@@ -69,7 +69,7 @@ class ShardedWeights:
     def _serve(self, needs: list[int], own: int | None) -> None:
         for index in needs:
             stays = index == own or not self._is_sharded(index)
-            self._modules[index].reshard()  # Or `unshard` would not join in.
+            self._modules[index].reshard()  # `unshard` skips its collective if the module is gathered already.
             self._modules[index].unshard()
             if not stays:
                 self._modules[index].reshard()

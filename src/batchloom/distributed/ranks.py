@@ -43,7 +43,7 @@ class Ranks:
             return self.group, torch.device("cpu")
         world: Any = dist.group.WORLD
         if dist.get_process_group_ranks(self.group or world) != list(range(dist.get_world_size())):
-            return self.group, _own_gpu(self.group)  # Making a group takes all ranks, and only some are here.
+            return self.group, _own_gpu(self.group)  # A gloo group can be made only by all ranks together.
         if world not in _gloo_groups:
             with noticing_lost_hosts():
                 _gloo_groups[world] = dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -143,7 +143,7 @@ class _Reread(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             read = iter(self._read)
-        except BatchError:  # They were too many.
+        except BatchError:  # Too many rows were read to set them aside.
             if (again := iter(self._rows)) is self._rest:
                 raise
             return again

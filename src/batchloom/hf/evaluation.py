@@ -128,7 +128,7 @@ class Evaluation:
         kept = list(self._options.keep or ())
         has_loss = self._options.wants_loss and bool("loss" in outputs or (outputs and self._options.loss))
         if has_loss and isinstance(getattr(self._collator, "objective", None), CausalLM) and "loss" not in kept:
-            kept.append("loss")  # Which examples a language model finds hard is the first thing to look at.
+            kept.append("loss")  # So `trainer.results` has each example's loss.
         losses, loss_metrics = ["loss"] * (self._predicts and has_loss and "loss" in wanted), {}
         own = [name for name in (LABEL_IDS, INPUTS) if name in outputs] + losses
         if self._generation is not None:  # The loss takes a pass of its own.
@@ -191,7 +191,7 @@ class Evaluation:
         with lockstep.guard(), trainer.accelerator.autocast(), together, suppress(NeedsBatchesError):
             rows = self._data.narrowed(options.lengths, self._carried)
             return Run(trainer.model, rows, collator, options, lockstep, window).complete(sink, progress)
-        raise NotByRowsError(str(CoupledLossError()))  # Its advice is not for a trainer.
+        raise NotByRowsError(str(CoupledLossError()))  # Without the advice on options that a trainer does not have.
 
     def _pad_id(self) -> int:
         given = (self._trainer.processing_class, getattr(self._collator, "tokenizer", None))

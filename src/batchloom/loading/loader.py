@@ -141,7 +141,7 @@ class Loader(DataLoader[Any]):
         self._fetcher.prepare(self.collator)
         self._sharding.compare()
         epoch, counts = self._jobs.epoch, None
-        # A pass inside another is this rank's own affair. An iterator that was only looked into gives way.
+        # Ranks do not compare a pass that runs inside another. A pass that gave only one batch does not count.
         if all(other.handed_over <= 1 or other.epoch != epoch for other in self._live):
             counts = self._sharding.step_counts(epoch)
         own = Pass(self._jobs.plan, epoch, self._sharding.share, self._resume_from, counts)

@@ -213,7 +213,7 @@ class RowSizer:
             row = own_copy([rows[position]]) if isinstance(rows, list) else rows.slice(position, 1).to_pylist()
             try:
                 batch = collator(row)
-            except Exception:  # It comes again, with its dataset row, when that row's batch is made.
+            except Exception:  # The error is raised again, with its row number, when that row's batch is made.
                 batch = None
             found = self._collated_sizes(batch) if isinstance(batch, Mapping) else []
             self.can_measure |= bool(found)
@@ -234,7 +234,8 @@ class RowSizer:
             widths = [[at.widths[axis] for axis in self._axes(path, at.layout.shapes)] for path, at in known.items()]
             rows = [batch.num_rows if at.join_axis is None else 1 for at in known.values()]
             return [(number * math.prod(own[:-1]), own[-1]) for number, own in zip(rows, widths, strict=True)]
-        labels = None if PLACES in batch else batch.get(LABELS)  # There they stay padded, and are not computed.
+        # A flat batch's labels stay padded, and cost no tokens.
+        labels = None if PLACES in batch else batch.get(LABELS)
         leaves = [((IDS,), batch[IDS]), ((LABELS,), labels)] if IDS in batch else walk(dict(batch))
         return [
             (math.prod(leaf.shape[:-1]), leaf.shape[-1])

@@ -72,7 +72,7 @@ class Loop:
             if self.end_window():
                 yield True
                 window, first = next(windows, None), None
-            elif window is not first and not self._sink.passes_rows_on:  # Otherwise this window's rows are all to redo.
+            elif window is not first and not self._sink.passes_rows_on:  # Otherwise only this window is run again.
                 windows = schedule.windows()
                 window = first = next(windows, None)
         self._executor.losses.join(self._lockstep.share)

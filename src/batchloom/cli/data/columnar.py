@@ -116,8 +116,8 @@ def _confine() -> None:
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    pa.set_memory_pool(pa.system_memory_pool())  # The others reserve far more than they use.
-    with suppress(ImportError, ValueError, OSError):  # Only Linux has all of this.
+    pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own pools reserve far more address space than they use.
+    with suppress(ImportError, ValueError, OSError):  # The memory limit can be set on Linux only.
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -204,7 +204,7 @@ class _Reader:
             if not any(map(str.strip, cells)):
                 empty, first_empty = empty + 1, first_empty if empty else records.line
                 continue
-            if empty:  # Those at the end are not worth a word.
+            if empty:  # Empty rows are reported only if a row follows them.
                 skipped.add("empty row", first_empty, empty)
                 empty = 0
             if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):

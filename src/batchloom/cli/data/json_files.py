@@ -187,7 +187,7 @@ def _find_rows(file: DataFile, dialect: Dialect) -> tuple[Rows, bool]:
                 raise BatchError(f"{file.where(document.line)}: expected {wanted}, not {kind}. {fix}.")
             pairs = islice(document.members(value), MAX_COLUMNS + 1)
             members = _object([(str(key), document.skip(item)) for key, item in pairs])
-            if len(members) > MAX_COLUMNS:  # Too many for any but rows under their ids.
+            if len(members) > MAX_COLUMNS:  # So many keys can only be row ids, not columns.
                 return partial(_items, file, path, dialect.names), True
             for _ in () if path else document.values:
                 if rest:

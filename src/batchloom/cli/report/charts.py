@@ -48,7 +48,7 @@ def confusion(classes: Sequence[str], counts: ArrayLike) -> Element | None:
 def _cell(value: int, total: int, is_right: bool) -> Element:
     share = value / max(total, 1)
     kind = "none" if not value else "right" if is_right else "wrong"
-    # The shade is the share of the true class. The root keeps a rare mistake visible.
+    # The shade is the cell's share of its true class. A square root keeps a rare mistake visible.
     return tag("td", f"{value:,}", class_=kind, style=f"--shade:{share**0.5:.2f}", title=f"{share:.1%}")
 
 

@@ -169,7 +169,7 @@ class Questions:
             for start in range(len(block)):
                 try:
                     ((choices, label),) = self._labelled(block.cut(start, start + 1))
-                except RowError:  # It is reported in its turn.
+                except RowError:  # The error is reported when the row is encoded.
                     continue
                 if own := {how for _, how in readings(label, choices)}:
                     ways = own if ways is None else ways & own

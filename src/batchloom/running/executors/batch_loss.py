@@ -83,7 +83,8 @@ class BatchLoss:
         if not self._has_loss(terms, batch):
             return None
         loss = row_loss(terms, batch.batch)
-        if self.is_of_the_batch and (OWN in terms or GIVEN in terms):  # One by formula alone is each row's own.
+        # A loss that only a formula gave never depends on the batch.
+        if self.is_of_the_batch and (OWN in terms or GIVEN in terms):
             ones = torch.ones(len(batch), dtype=torch.float64)
             sums, weights = loss[:2] if loss and loss.form in (GIVEN, OWN) else (batch_value(terms) * ones, ones)
             return RowLoss(sums, weights, OF_THE_BATCH)

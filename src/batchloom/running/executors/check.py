@@ -34,7 +34,7 @@ _TOKENS: InputAxis = ((IDS,), 0)
 _MOST_INDEX_CHECKS = 4
 _MOST_LENGTHS = 3
 _ROWS_IF_PADDING_IS_READ = 16
-# Checks that are not needed for cover may cost this share of the run, beyond a first few milliseconds of arithmetic.
+# Extra checks, beyond one for each range of sizes, may cost this share of the run plus a few milliseconds.
 _SHARE, _FREE_PRODUCTS, _POSITIONS_A_PASS = 0.005, 10**9, 64
 
 
@@ -194,7 +194,7 @@ class Check:
                 return
             self._require_same(batch, row, plain, alone, refilled)
             if refilled is not None and _differing(refilled, plain, None) and not self._has_looked_closer:
-                # It reads its padding. That is sound if it goes by the pad value, but this row may only be lucky.
+                # The step reads its padding. That is fine if it looks for the pad id, but one row cannot prove it.
                 self._has_looked_closer = True
                 self.compare_alone(batch, results, np.argsort(_row_sizes(batch))[:_ROWS_IF_PADDING_IS_READ].tolist())
         for axis, (lengths, width) in _spans(padded).items():
@@ -213,7 +213,8 @@ class Check:
         for group in batch.axes.padded_groups:
             width, step = batch.axes.widths[group[0]], batch.axes.placements[group[0][0]].multiple
             if other_amount and is_coarse and _TOKENS in group and limit is not None:
-                width = max(width, min(2 * width, limit // step * step))  # More padding lifts a leak out of the noise.
+                # With more padding, a leak is larger than rounding.
+                width = max(width, min(2 * width, limit // step * step))
             elif other_amount and width - step > batch.axes.lengths(group[0]).min():
                 width -= step
             widths.update(dict.fromkeys(group, width))

@@ -6,7 +6,7 @@ import numpy as np
 
 from batchloom.core.layout import Ints
 
-# Checks that are not needed for cover may cost this share of the tokens.
+# Extra checks, beyond one for each range, may cost this share of the tokens.
 _SHARE = 0.015
 
 

@@ -81,7 +81,7 @@ def _by_threads(weight: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 def _convolved(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     image = rows.view(1, len(rows), 1, -1).permute(0, 3, 1, 2)
-    if weight.stride(0) == 1:  # Turning it round would cost more than is gained.
+    if weight.stride(0) == 1:  # A transposed copy of the weights would cost more than is gained.
         product = functional.conv_transpose2d(image, weight.T[:, :, None, None], bias, dilation=_DILATION)
     else:
         product = functional.conv2d(image, weight[:, :, None, None], bias, dilation=_DILATION)

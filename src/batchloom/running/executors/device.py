@@ -17,7 +17,7 @@ from batchloom.core.tree import Path, map_leaves, name_of, split_except_numbers,
 
 # An overlapped copy takes its size again on the device and in pinned memory, which torch never gives back.
 _MOST_OVERLAPPED_BYTES = 2**27
-# Only CUDA's own allocator raises `OutOfMemoryError`. The others, and cuBLAS, cuDNN and cuFFT, have just their words.
+# Only CUDA's own allocator raises `OutOfMemoryError`. The others, and cuBLAS, cuDNN and cuFFT, are known by message.
 _LACK_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",

@@ -135,7 +135,7 @@ class ForwardExecutor:
             error.locate(batch.row_ids)
             raise
         wait = self.transfer.to_cpu([wanted.outputs, terms or {}, logits])
-        wanted.outputs = {}  # Or they would stay on the device until the next batch has started.
+        wanted.outputs = {}  # This frees them on the device before the next batch starts.
 
         def arrived() -> Returned:
             wanted.outputs, wanted.terms, wanted.logits = wait()

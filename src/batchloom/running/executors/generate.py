@@ -124,7 +124,7 @@ class Generate:
             **self.options,
         }
 
-    # What the options come to.
+    # The options in effect.
 
     def setting(self, model: Any, name: str) -> Any:
         """A generation option as the call will have it."""
@@ -326,7 +326,7 @@ class Generate:
             times = torch.cat([times[:, start:], times[:, -1:] if times.numel() else times.new_zeros(len(times), 1)], 1)
             rows = [row._replace(times=own[: len(row.tokens)].cpu()) for row, own in zip(rows, times, strict=True)]
         if self.logits is not None and steps and len(steps[0]) % len(row_ids) == 0:
-            # Beams change places after the first step.
+            # Beams are reordered after the first step, so only that step is compared.
             alive = len(steps[0]) // len(row_ids)
             by_row = torch.stack([step for step in steps[: 1 if alive > 1 else None] if len(step) == len(steps[0])], 1)
             for row, values, (tokens, *_) in zip(row_ids, by_row[::alive], rows[::copies], strict=True):

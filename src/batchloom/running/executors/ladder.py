@@ -69,7 +69,7 @@ SHARED, PACKED, PADDED, EQUAL_SHAPES, ALONE, AS_GIVEN = RUNGS = (
         f"rows run without padding, beside rows of equal shape only, {_IF_NEED_BE}. That takes a pass for each shape",
     ),
     Rung("alone", _alone, "rows run one at a time. That takes a pass for each row"),
-    # Not a step further from batching, but the only one for a loss that rows do not have alone.
+    # Only for a loss that compares the rows of a batch, and so has no value for a row alone.
     Rung("as given", lambda batch: [batch], "your batches are kept, and each row gets the loss of its batch"),
 )
 
@@ -116,7 +116,7 @@ class Ladder:
                 self._fall(error)
             except Exception:
                 self._take_back()
-                self._enter(self.rung)  # The check holds a row too.
+                self._enter(self.rung)  # This makes a new check, so that the old one's row is dropped too.
                 raise
             else:
                 yield self._pending.finish(self._ready.popleft())
@@ -133,7 +133,7 @@ class Ladder:
         if RUNGS.index(rung) > RUNGS.index(self.rung):
             is_first, self.reason = not self.reason, reason or self.reason
             self._enter(rung)
-            if reason and is_first and rung is not AS_GIVEN:  # That is told once the run is known to have batches.
+            if reason and is_first and rung is not AS_GIVEN:  # The loop warns of that rung, or refuses it.
                 unchecked = f" {option('check', False)} keeps the speed, and the differences."
                 warn(f"{reason}, so {rung.cost}.{unchecked * self.doubts_earlier_rows}")
 

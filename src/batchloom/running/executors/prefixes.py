@@ -75,7 +75,7 @@ class PrefixExecutor:
 
     def can_run(self, batch: PreparedBatch) -> Bools:
         """For each row, whether it needs only its tokens, and no more positions than the model treats alike."""
-        if batch.budget is None:  # It has too little in common.
+        if batch.budget is None:  # Its rows have too little in common.
             return np.zeros(len(batch), bool)
         plain, placed = self._plain, batch.axes.placements
         given = {str(path[0]) for path, placement in placed.items() if not placement.derived}

@@ -54,7 +54,7 @@ class Sampler:
         left = None
         for name, warper in self._warpers.items():
             scores = warper(None, scores)
-            if name == "top_k":  # The later ones sort what they get, which takes long for a whole vocabulary.
+            if name == "top_k":  # Later warpers sort their input, so give them only the tokens that are left.
                 left = scores.topk(int((scores != -torch.inf).sum(1).max().clamp(min=1))).indices.sort().values
                 scores = scores.gather(1, left)
         if left is None:

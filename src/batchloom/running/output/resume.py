@@ -117,11 +117,11 @@ class _Replay:
         is_rough = is_coarse and not self._repeats_exactly(stored, results)
         discrete, skipped = _discrete(found, callable(self._executor.options.targets)), set()
         if is_rough and isinstance(self._executor, LanguageExecutor):
-            # Rounding turns a near tie the other way. These choices follow from scores, for which the loss speaks.
+            # Rounding can flip a near tie, so the loss is compared in place of the choices.
             skipped = discrete - {TARGETS, _LOSS}
             skipped -= set() if isinstance(self._executor, ChoicesExecutor) else {PREDICTIONS}
         if stored.totals.get("shared_rows") and isinstance(self._executor.step, Generate):
-            # A near tie changes all that follows. The first step's scores, which are in the totals, cannot be turned.
+            # One flipped tie changes every later token, so the first step's scores are compared instead.
             has_scores = (_LOSS, None) in found
             skipped = {_LOSS} if not has_scores else {path for path, _ in found} - {_LOSS} if is_rough else set()
         for key in sorted(expected.keys() | found.keys(), key=str):

@@ -318,7 +318,7 @@ class OnDisk(Sink):
 
     def discard(self, batching: str) -> int:
         if self._writer is not None:
-            self._writer.on_first = None  # Rows that are being dropped replace nothing.
+            self._writer.on_first = None  # An overwritten run must not be removed for rows that are dropped.
             self._writer.close()
         rows, self._own_rows, self.shards, self.done, self.resumed_rows = self._own_rows, 0, [], None, 0
         self.begin(batching, start_over=True)
