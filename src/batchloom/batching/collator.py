@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,11 +25,12 @@ from batchloom.batching.general_path import (
     require_packable,
 )
 from batchloom.batching.isolation import check_isolation
+from batchloom.batching.media import Media
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, WORD_IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.objectives.choices import Choices
-from batchloom.batching.packing import Packing
+from batchloom.batching.packing import Packing, refuse_marked_pictures
 from batchloom.batching.processors import hears, sees, usual_fields
 from batchloom.batching.reading import Rows, check_rows
 from batchloom.core.errors import BatchError, count, require_positive, warn
@@ -47,7 +49,8 @@ class Collator:
 
     Args:
         tokenizer: Supplies the pad id and the padding side. Text is not tokenised here. A processor also says how its
-            sound or pictures are collated.
+            sound or pictures are collated. With that of a vision-language or audio-language model, the rows' `images`
+            or `audio` are decoded here.
         pad_id: What `input_ids` are padded with. By default the tokenizer's pad or end token, or else 0.
         fields: Options by dotted field name. Those of a nested mapping apply to all that it holds.
         objective: Turns the padded batch into the one to train or evaluate on.
@@ -65,7 +68,9 @@ class Collator:
             hold on to it.
     """
 
-    share = False  # For one that was pickled without it.
+    # For one that was pickled without them.
+    media: Media | None = None
+    share = False
 
     def __init__(
         self,
@@ -99,6 +104,9 @@ class Collator:
         for name, field in self.fields.items():
             if not isinstance(field, Field):
                 raise BatchError(f"expected a Field(...) in fields=, but got {field!r}.", field=name)
+        with suppress(BatchError):  # `encode` refuses such a processor, so the rows have its fields already.
+            self.media = Media.of(processor, self.fields)
+        self.fields = self.fields if self.media is None else self.media.fields | self.fields
         self.padding_side = padding_side or getattr(tokenizer, "padding_side", "right")
         if self.padding_side not in ("left", "right"):
             raise BatchError(f"padding_side is 'left' or 'right', but got {self.padding_side!r}.")
@@ -140,7 +148,7 @@ class Collator:
             )
         self.fields = dict.fromkeys(getattr(self.objective, "meta_fields", ()), Field(meta=True)) | self.fields
         if isinstance(self.objective, CausalLM):
-            self.objective = self.objective.bound(processor, None)
+            self.objective = self.objective.bound(processor, None).bound(self.media, None)
         self.bind_model(model)
 
     def bind_model(self, model: Any) -> None:
@@ -180,7 +188,7 @@ class Collator:
     def pad(self, rows: Rows) -> Batch:
         """The batch before its objective."""
         rows = check_rows(rows, tuples=True)
-        if self.packing is None:
+        if self.packing is None and self.media is None:
             try:
                 return PlainRows(read_plain(rows, self.fields), self).batch()
             except NotPlainError:
@@ -188,6 +196,7 @@ class Collator:
         return self.pad_in_general(rows)
 
     def pad_in_general(self, rows: Rows) -> Batch:
+        rows, placeholders = (rows, []) if self.media is None else self.media.process(rows)
         entries, lists, meta = self._read(rows)
         cuts_left = self.truncation_side == "left"
         truncated = limit_lengths(entries, self.max_length, self.overflow == "truncate", cuts_left)
@@ -202,6 +211,13 @@ class Collator:
             batch.packing = self.packing
             self.packing.describe(batch, batch.known_placements)
         batch.meta, batch.known_num_rows, batch.truncated_rows = meta, len(rows), truncated
+        if self.media is not None:
+            self.media.complete(batch, placeholders)
+            if self.flattens and (made := [medium.main for medium in self.media.media if medium.main in batch]):
+                problem = "rows with the same tokens may have other pictures or sounds, so they cannot be shared"
+                raise BatchError(f"{problem}, or packed by choice. Leave out pack= and share=.", field=made[0])
+        if self.packing is not None:
+            refuse_marked_pictures(batch, batch.known_placements)
         if truncated and not caller_reports_truncation.get():
             warn(f"truncated {count(len(truncated), 'row')} of the batch to max_length={self.max_length}.")
         return batch
@@ -214,7 +230,7 @@ class Collator:
         """
         try:
             entries = self._read(check_rows(sample, tuples=True)).entries
-        except BatchError:  # It comes again, with its dataset row, when that row's batch is made.
+        except BatchError:  # The error is raised again, with its row number, when that row's batch is made.
             return self
         return self.knowing({path for path, entry in entries.items() if entry.vary and not entry.follows_tokens})
 
@@ -261,7 +277,7 @@ class PreparedTable:
     """
 
     def __init__(self, collator: Any, table: pa.RecordBatch) -> None:
-        if type(collator) is not Collator or collator.packing is not None:
+        if type(collator) is not Collator or collator.packing is not None or collator.media is not None:
             raise NotPlainError
         try:
             columns = read_plain(table, collator.fields)

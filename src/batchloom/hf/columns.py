@@ -104,6 +104,7 @@ class TrainerData:
             name
             for name, value in row.items()
             if (leaves := [leaf for _, leaf in walk(value)])
+            and name not in getattr(getattr(self.collator, "media", None), "columns", ())  # This row may have none.
             and all(map(_is_plain, leaves))
             and (not self.takes(name) or any(isinstance(leaf, str) for leaf in leaves))
         ]
@@ -143,7 +144,7 @@ class _Reread(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         try:
             read = iter(self._read)
-        except BatchError:  # They were too many.
+        except BatchError:  # Too many rows were read to set them aside.
             if (again := iter(self._rows)) is self._rest:
                 raise
             return again

@@ -88,12 +88,14 @@ class RowSizer:
         The batches are planned before their rows are read, and their number must hold, so a random crop or a random
         prompt has to be allowed for.
         """
+        source = self._to_read(source)
         is_stored = isinstance(source, (ArrowRows, DatasetRows)) or type(source.data) in (list, tuple)
         if self._is_listed or not len(sizes) or (is_stored and not self._has_collated):
             return sizes
         ids = _spread(len(sizes), _REREAD_ROWS)
         with Borrowed(None, None, None).active():  # The user's random numbers do not depend on this second look.
-            again = self._as_run(self._measure(self._to_read(source).take(ids), True))
+            blocks = (ids[start : start + source.block_rows] for start in range(0, len(ids), source.block_rows))
+            again = self._as_run(np.concatenate([self._measure(source.take(some), True) for some in blocks]))
         change = np.abs(again - sizes[ids]).max(axis=0)
         if not change.any():
             return sizes
@@ -115,8 +117,11 @@ class RowSizer:
         return None
 
     def _to_read(self, source: IndexedRows) -> IndexedRows:
-        """The user's function, or another collator, may go by a row's values."""
-        return source if callable(self.lengths) or self._may_add_tokens else source.for_measuring()
+        """The user's function, or another collator, may go by a row's values. The outline of a chat has only tokens."""
+        source = source.in_blocks_for(self.collator)
+        has_media = getattr(self.collator, "media", None) is not None
+        needs_values = callable(self.lengths) or self._may_add_tokens or (has_media and self.lengths is not None)
+        return source if needs_values else source.for_measuring()
 
     def _as_run(self, sizes: Array) -> Array:
         sizes = sizes if self.packs else self._rounded_up(sizes)
@@ -213,7 +218,7 @@ class RowSizer:
             row = own_copy([rows[position]]) if isinstance(rows, list) else rows.slice(position, 1).to_pylist()
             try:
                 batch = collator(row)
-            except Exception:  # It comes again, with its dataset row, when that row's batch is made.
+            except Exception:  # The error is raised again, with its row number, when that row's batch is made.
                 batch = None
             found = self._collated_sizes(batch) if isinstance(batch, Mapping) else []
             self.can_measure |= bool(found)
@@ -234,7 +239,8 @@ class RowSizer:
             widths = [[at.widths[axis] for axis in self._axes(path, at.layout.shapes)] for path, at in known.items()]
             rows = [batch.num_rows if at.join_axis is None else 1 for at in known.values()]
             return [(number * math.prod(own[:-1]), own[-1]) for number, own in zip(rows, widths, strict=True)]
-        labels = None if PLACES in batch else batch.get(LABELS)  # There they stay padded, and are not computed.
+        # A flat batch's labels stay padded, and cost no tokens.
+        labels = None if PLACES in batch else batch.get(LABELS)
         leaves = [((IDS,), batch[IDS]), ((LABELS,), labels)] if IDS in batch else walk(dict(batch))
         return [
             (math.prod(leaf.shape[:-1]), leaf.shape[-1])

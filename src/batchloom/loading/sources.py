@@ -21,6 +21,7 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
+from batchloom.batching.media import MEDIA_BLOCK_ROWS
 from batchloom.batching.reading import ARROW_TABLES, Rows, arrow_reader, as_table, read_column
 from batchloom.core.errors import BatchError, NotByRowsError, count
 from batchloom.core.layout import offsets_of
@@ -40,7 +41,7 @@ class LargeRows(ABC):
     """A map-style dataset whose rows are costly to make, and can be measured without that."""
 
     @abstractmethod
-    def outlines(self) -> LargeRows:
+    def outlines(self) -> Any:
         """The same rows with the same shapes, but without the values of their large fields."""
 
 
@@ -57,7 +58,7 @@ class IndexedRows:
         self.data = data
         self.is_stored = type(data) in (list, tuple, *ARROW_TABLES)
         # How many rows to read at a time. A dataset that decodes its rows must never have many of them in memory.
-        self.block_rows = 65536 if self.is_stored else 256 if _outlines_of(data) is None else 16
+        self.block_rows = 65536 if self.is_stored else 256 if _outlines_of(data) is None else MEDIA_BLOCK_ROWS
 
     def for_measuring(self) -> IndexedRows:
         return self if (outlines := _outlines_of(self.data)) is None else IndexedRows(outlines)
@@ -90,6 +91,14 @@ class IndexedRows:
 
     def span(self, start: int, stop: int) -> Rows:
         return self.data[start:stop] if type(self.data) is list else self.take(list(range(start, stop)))
+
+    def in_blocks_for(self, collator: Any) -> IndexedRows:
+        """The same rows, read few at a time if the collator takes pictures, which the dataset may decode."""
+        if self.is_stored or getattr(collator, "media", None) is None:
+            return self
+        rows = copy.copy(self)
+        rows.block_rows = MEDIA_BLOCK_ROWS
+        return rows
 
     def spread(self, most: int) -> list[int]:
         """Indices at even steps from the first to the last."""
@@ -409,6 +418,11 @@ def _in_few_chunks(table: pa.Table) -> pa.Table:
 
 def _needs_decoding(features: Any) -> bool:
     """Whether any feature, such as an image or audio, is stored in another form than rows show it in."""
+    return any(hasattr(feature, "decode_example") for feature in features_in(features))
+
+
+def features_in(features: Any) -> list[Any]:
+    """The innermost features of a `datasets` data set."""
 
     def split(_: Path, feature: Any) -> Children:
         if isinstance(feature, Mapping):
@@ -417,4 +431,4 @@ def _needs_decoding(features: Any) -> bool:
             return enumerate(feature)
         return [("item", feature.feature)] if hasattr(feature, "feature") else None
 
-    return any(hasattr(feature, "decode_example") for _, feature in walk(features, split))
+    return [feature for _, feature in walk(features, split)]

@@ -11,6 +11,7 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.collator import Collator
 from batchloom.batching.flat import Branches
 from batchloom.batching.isolation import require_isolation
+from batchloom.batching.media import media_in, repeated_media
 from batchloom.batching.names import COMPLETION, IDS, IGNORE, LABELS, MASK, PLACES, POSITIONS
 from batchloom.batching.packing import PACK_ITEMS
 from batchloom.batching.placement import Placement, from_positions
@@ -138,7 +139,12 @@ def _padded(model: ModelInfo, batch: Mapping[str, Any], inputs: Inputs) -> tuple
     ids, mask = batch[IDS], batch.get(MASK)
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
     width, present = ids.shape[-1], real.any(-1) if ids.ndim == 3 else torch.ones_like(real[:, 0])
+    media = {name: inputs.pop(name) for name in media_in(batch) if name in inputs} if isinstance(batch, Batch) else {}
     if ids.ndim == 3:
+        if isinstance(batch, Batch):
+            repeated = repeated_media(batch, present.nonzero()[:, 0].numpy(force=True))
+            inputs |= {name: media[name] for name in media.keys() - repeated.keys()}
+            media = {name: repeated[name][0] for name in media.keys() & repeated.keys()}
         _refuse_others(inputs, ids.shape, "it has no entry for each token of each choice. Score these as rows.")
         inputs = {name: value[present] if torch.is_tensor(value) else value for name, value in inputs.items()}
     starts, steps = real.byte().argmax(-1, keepdim=True), torch.arange(width, device=ids.device)
@@ -151,7 +157,7 @@ def _padded(model: ModelInfo, batch: Mapping[str, Any], inputs: Inputs) -> tuple
             elif torch.is_tensor(value) and value.shape[:2] == order.shape and not name.startswith(("pixel", "image")):
                 inputs[name] = value[rows, order]
     numbers = present.flatten().cumsum(0).view(present.shape) - 1
-    return inputs, numbers[..., None] * width + (steps - starts) % width
+    return inputs | media, numbers[..., None] * width + (steps - starts) % width
 
 
 def _refuse_rescaling(model: ModelInfo, batch: Mapping[str, Any], pack: Placement | None) -> None:

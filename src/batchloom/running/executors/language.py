@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from batchloom.batching.batch import Batch
+from batchloom.batching.media import media_in
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.packing import PACK_ITEMS
@@ -151,6 +152,8 @@ class LanguageExecutor(ForwardExecutor):
         first = int((self.objective.targets(row) != IGNORE).nonzero()[0, 1])
         places = range(max(first - _TRIAL_TOKENS // 2, 0), row[LABELS].shape[1])[:_TRIAL_TOKENS]
         trial = crop(row, list(places), self.objective.has_decoder)
+        for name in media_in(row):  # A few tokens do not hold a picture's placeholders, and the head needs none.
+            del trial[name]
         to_cpu = Transfer(torch.device("cpu"), None).to_cpu
         try:
             outputs = named_outputs(self._without_balancing(self.step(self.model.model, trial)))
@@ -180,6 +183,13 @@ class LanguageExecutor(ForwardExecutor):
         counts, misses = (torch.zeros_like(losses, dtype=torch.bool) for _ in range(2))
         for position, length in enumerate(lengths):
             row = batch.select([position], multiple_of=1)
+            if length > context and (media := media_in(row)):
+                raise BatchError(
+                    f"{length} tokens, but the model's context is {context}, and a sliding window would cut through "
+                    f"the placeholders of its {media[0]}. Cut the row's text, with encode(max_length=).",
+                    field=IDS,
+                    position=position,
+                )
             targets = self.objective.targets(row)
             counts[position, :length] = targets[0] != IGNORE
             if self.objective.shift:
