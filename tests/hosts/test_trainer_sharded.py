@@ -74,7 +74,7 @@ def train_and_evaluate(set_up, folder):
 
 class OwnLoss(Trainer):
     def compute_loss(self, model, inputs, **_):
-        return -bl.log_probs(model, inputs).sum() / (inputs["labels"] != -100).sum().clamp(min=1)
+        return -bl.log_probs(model, inputs).sum() / (inputs["labels"][:, 1:] != -100).sum().clamp(min=1)
 
 
 def with_lora(model):
