@@ -71,8 +71,9 @@ class Epoch:
         ids = [row["input_ids"][: self.max_length] for row in rows]
         expected = {"input_ids": self._laid_out(ids, PAD), "n": [row["n"] for row in rows]}
         if self.pack:
-            tail = range(len(expected["input_ids"][0]) - sum(map(len, ids)))
-            expected["position_ids"] = [[place for own in [*ids, tail] for place in range(len(own))]]
+            places, longest = [place for own in ids for place in range(len(own))], max(1, *map(len, ids))
+            padding = range(len(expected["input_ids"][0]) - len(places))
+            expected["position_ids"] = [places + [place % longest for place in padding]]
         else:
             expected["attention_mask"] = self._laid_out([[1] * len(own) for own in ids], 0)
         if self.labels == "classes":
