@@ -42,10 +42,11 @@ def public_data(name):
     return Path(os.environ["BATCHLOOM_DATA"]) / name
 
 
-def race(title, contenders, rounds, calls=1):
+def race(title, contenders, rounds, calls=1, seconds_in=None):
     """Median seconds a call, and each one's last result. They take turns, so that drift hits them alike.
 
     Peak memory is taken in the first round. That starts each contender from an empty heap, and so is its slowest.
+    Contenders that time themselves, to leave out their set-up, give `seconds_in` to read that from a result.
     """
     seconds, results, peaks = {name: [] for name in contenders}, {}, {}
     for _ in range(rounds):
@@ -54,7 +55,7 @@ def race(title, contenders, rounds, calls=1):
             started = time.perf_counter()
             for _ in range(calls):
                 results[name] = function()
-            seconds[name].append((time.perf_counter() - started) / calls)
+            seconds[name].append(seconds_in(results[name]) if seconds_in else (time.perf_counter() - started) / calls)
             if before is not None:
                 peaks[name] = mebibytes("VmHWM") - before
     medians = {name: statistics.median(times) for name, times in seconds.items()}
