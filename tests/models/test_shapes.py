@@ -1,5 +1,6 @@
-"""Pretrained speech, detection and tagging models on public data, against each row alone."""
+"""Pretrained vision-language, speech, detection and tagging models on public data, against each row alone."""
 
+import json
 import re
 
 import pytest
@@ -14,6 +15,7 @@ from torchmetrics.functional.text import word_error_rate
 from torchmetrics.text import WordErrorRate
 
 import batchloom as bl
+from tests.media import answer_alone, processed, says
 from tests.support import assert_close, in_windows
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
@@ -111,3 +113,32 @@ def test_a_document_longer_than_berts_context_is_tagged_to_its_end(public_data):
         expected = in_windows(lambda ids: model(torch.tensor([ids])).logits[0], row["input_ids"], 512, 256, 1)
     assert_close(found["logits"], expected, 1e-3)
     assert "B-PER" in [model.config.id2label[best] for best in found["logits"][-6:].argmax(-1).tolist()]
+
+
+@torch.no_grad()
+def test_smolvlm_on_science_questions_with_no_one_and_two_pictures(public_data):
+    name, folder = "HuggingFaceTB/SmolVLM-256M-Instruct", public_data / "scienceqa"
+    model = tf.AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
+    # Tiles of a quarter of the usual side keep it quick. A picture is cut into as many as four.
+    sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 128}, "image_seq_len": 4}
+    processor = tf.AutoProcessor.from_pretrained(name, **sizes)
+    problems = list(map(json.loads, (folder / "problems.jsonl").read_text("utf-8").strip().split("\n")))
+    shown = [problem for problem in problems if problem["image"] and len(problem["choices"]) == 2][:2]
+    pictures, rows, log_probs, answers = [folder / problem["image"] for problem in shown], [], [], []
+    for problem, own in zip([problems[0], *shown], [[], pictures[:1], pictures[::-1]], strict=True):
+        prompt = [says("user", problem["question"], len(own))]
+        rows.append({"prompt": prompt, "choices": problem["choices"], "label": problem["answer"], "images": own})
+        row = {"images": [Image.open(path).convert("RGB") for path in own]}
+        chats = [row | {"messages": [*prompt, says("assistant", choice)]} for choice in problem["choices"]]
+        log_probs.append(torch.stack([answer_alone(model, processor, chat)[0].sum() for chat in chats]))
+        inputs = processed(processor, chats[0], prompt_only=True)
+        answers.append(model.generate(**inputs, max_new_tokens=3)[0, inputs["input_ids"].shape[1] :].tolist())
+
+    encoded, collator = bl.encode(rows, processor), bl.Collator(processor, objective=bl.Choices())
+    assert bl.check(encoded, collator, model).ok
+    results = bl.evaluate(model, encoded, collator, keep="log_prob")
+    assert_close(results.column("log_prob"), log_probs, 1e-3)
+    prompts = bl.encode(rows, processor, add_generation_prompt=True)
+    made = bl.evaluate(model, prompts, bl.Collator(processor), step=bl.Generate(3), keep="sequences")
+    assert [own.tolist() for own in made.column("sequences")] == answers
+    assert results.stats["batching"] == made.stats["batching"] == "padded"
