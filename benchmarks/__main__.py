@@ -10,7 +10,7 @@ from benchmarks import harness
 
 NAMES = [
     *("collate", "load", "objectives", "pack", "predict", "perplexity", "choices", "generate", "embed", "train"),
-    *("store", "compare", "ranks", "check", "scaling"),
+    *("pictures", "store", "compare", "ranks", "check", "scaling"),
 ]
 
 if __name__ == "__main__":

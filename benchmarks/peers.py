@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+import batchloom as bl
 from batchloom.running.executors.check import Check
 from batchloom.running.executors.cpu_kernels import quick_kernels
 from batchloom.running.executors.decode import DecodeExecutor
@@ -64,9 +65,12 @@ def real_tokens_alone(model, rows, scored=None):
     return run
 
 
-def own_share(model, run):
-    """The share of a run that is spent outside the model and its vocabulary head. Checks count as batchloom's."""
-    depth, seconds = 0, {"model": 0.0, "check": 0.0}
+def own_share(model, run, processor=None):
+    """The share of a run that is spent outside the model and its vocabulary head. Checks count as batchloom's.
+
+    With a `processor`, its calls on the rows' pictures are not batchloom's either. Those that `encode` makes are.
+    """
+    depth, seconds = 0, {"model": 0.0, "check": 0.0, "processor": 0.0, "encode": 0.0}
 
     def timed(function, kind):
         def outermost_counts(*args, **kwargs):
@@ -87,6 +91,8 @@ def own_share(model, run):
             PrefixExecutor: ["_require_fit", "_compare_alone"],
             DecodeExecutor: ["_try_out", "_compare_alone"],
         },
+        "processor": {type(processor): ["__call__"]} if processor else {},
+        "encode": {bl: ["encode"]} if processor else {},
     }
     with ExitStack() as stack:
         for kind, owners in parts.items():
@@ -96,7 +102,9 @@ def own_share(model, run):
         run()
         whole = time.perf_counter() - started
     print(f"  of {whole:.2f} s, the model takes {seconds['model']:.2f} and the checks {seconds['check']:.2f}")
-    return 1 - seconds["model"] / whole
+    if processor:
+        print(f"  the stock processor takes {seconds['processor']:.2f} and encode {seconds['encode']:.2f}")
+    return 1 - (seconds["model"] + seconds["processor"]) / whole
 
 
 def report_evaluation(what, seconds, peers, at_least):

@@ -59,6 +59,11 @@ def test_picture_questions(public_data):
     assert "field 'image', dataset row 2: shape (145, 1024)" in printed
 
 
+def test_finetune_pictures(public_data):
+    printed = run("finetune_pictures.py", public_data / "scienceqa/problems.jsonl", "--rows", 4, "--side", 128)
+    assert re.search(r"[1-3] of 4 rows have a picture", printed)
+
+
 def test_finetune_chat(tmp_path):
     lines = [json.dumps({"question": f"What is {n} + 1?", "answer": f"It is {n + 1}, friend."}) for n in range(4)]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(lines))

@@ -90,7 +90,7 @@ class Medium:
         """What the processor puts in place of the item's token. That goes by its size, so a blank one can stand in."""
         size = self.kind.size(item, self._part)
         if size not in self._texts:
-            made = self._process([self.kind.blank(size)], return_text_replacement_offsets=True)
+            made = self._process([self.kind.blank(size)], return_text_replacement_offsets=True, **self.kind.rough)
             if "text_replacement_offsets" not in made:
                 raise BatchError(
                     f"this {type(self._processor).__name__} does not tell which text stands for a {self.kind.noun}. "

@@ -28,6 +28,7 @@ class Kind(NamedTuple):
         decode, size: Functions of one item and that part of the processor.
         blank: Makes an item of a size.
         trials: The sizes of two items that go into one text, and of one more. Narrow pictures make few tiles.
+        rough: Options that save the processor work, and change only the values that it makes.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Kind(NamedTuple):
     size: Callable[[Any, Any], Size]
     blank: Callable[[Size], Any]
     trials: tuple[Size, Size, Size]
+    rough: Mapping[str, Any]
 
     def holds(self, part: Any) -> bool:
         """Whether this part of a message stands for one."""
@@ -104,6 +106,7 @@ PICTURES = Kind(
     lambda item, _: picture_size(item),
     _blank_picture,
     ((96, 448), (112, 480), (400, 64)),
+    {"do_rescale": False, "do_normalize": False, "resample": 0},
 )
 SOUNDS = Kind(
     "audio",
@@ -114,5 +117,6 @@ SOUNDS = Kind(
     _sound_size,
     lambda size: np.zeros(size, np.float32),
     ((16000,), (8000,), (40000,)),
+    {},
 )
 KINDS = PICTURES, SOUNDS
