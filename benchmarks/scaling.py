@@ -13,6 +13,7 @@ import torch
 import torchmetrics
 from lightning.pytorch import LightningModule
 from lightning.pytorch import Trainer as LightningTrainer
+from transformers import AutoTokenizer
 
 import batchloom as bl
 from batchloom import hf
@@ -49,7 +50,12 @@ def calls(number, folder):
     batch, results = bl.collate(rows), bl.evaluate(model, rows, out=folder / "kept", **options)
     words, metrics = [token // 2 for token in range(number * 10)], {"f1": torchmetrics.F1Score("binary")}
     quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    texts = [{"prompt": f"What follows {row}?", "completion": f" It is {row + 1}."} for row in range(number)]
+    scored = bl.evaluate(model, rows, metrics=metrics, max_tokens=4096, progress=False)
+    sevenths = [row % 7 for row in range(number)]
     return {
+        "encode": lambda: bl.encode(texts, tokenizer),
         "collate": lambda: bl.collate(rows),
         "Batch.rows": batch.rows,
         "Batch.select": lambda: batch.select(range(0, number, 2)),
@@ -66,8 +72,9 @@ def calls(number, folder):
         "Results.padded": lambda: results.padded("input_ids"),
         "Results.to_arrow": results.to_arrow,
         "Results.export": lambda: results.export(folder / "rows.parquet"),
-        "Results.by": lambda: results.by([row % 7 for row in range(number)]),
+        "Results.by": lambda: scored.by(sevenths),
         "compare": lambda: bl.compare(results, results),
+        "compare, F1 by clusters": lambda: bl.compare(scored, scored, cluster=[row // 4 for row in range(number)]),
         "gather": lambda: bl.gather(dict(batch)),
         "pad_across_processes": lambda: bl.pad_across_processes(dict(batch)),
         "hf.Trainer.predict": lambda: trainer(model, bl.Collator(), folder, hf.Trainer, {"max_tokens": 4096}).predict(

@@ -10,6 +10,8 @@ import batchloom as bl
 from tests.cli.commands import exported, figures, run, save, write_rows, write_table
 from tests.cli.references import forward
 from tests.cli.test_report import HOSTILE, Parsed
+from tests.comparing.runs import labelled, logits_for
+from tests.comparing.runs import run as run_on
 from tests.stored import jobs
 from tests.support import word_tokenizer
 
@@ -62,9 +64,9 @@ def test_every_tasks_slices_are_as_alone_and_its_folder_has_every_metric(task, t
     alone = figures("evaluate", model, write_rows(tmp_path, rows[12:]), *flags)
     assert {name: own["rows"] for name, own in whole["by"].items()} == {"x": 12, "y": 18}
     assert {name: whole["by"]["y"][name] for name in alone["metrics"]} == pytest.approx(alone["metrics"], abs=1e-5)
-    for name, (low, high) in alone["intervals"].items():
-        assert low <= alone["metrics"][name] <= high
-        assert whole["by"]["y"]["intervals"][name] == pytest.approx([low, high], abs=1e-4, rel=1e-4)
+    for name, interval in alone["intervals"].items():
+        assert interval[0] <= alone["metrics"][name] <= interval[1] if interval else alone["metrics"][name] in (0, 1)
+        assert whole["by"]["y"]["intervals"][name] == (interval and pytest.approx(interval, abs=1e-4, rel=1e-4))
     assert bl.Results.open(tmp_path / "a").by("source")["y"] == pytest.approx(
         {"rows": 18, **alone["metrics"]}, abs=1e-5
     )
@@ -115,6 +117,25 @@ def test_text_stays_text_in_the_terminal_and_on_the_page(two, tmp_path):
     for name in ("a.html", "b.html"):
         page = Parsed((tmp_path / name).read_text(encoding="utf-8"))
         assert not page.tags & {"script", "img"} and f"x{HOSTILE[:40]}" in page.text and "95%" in page.text
+
+
+def test_a_slice_that_is_all_right_or_all_wrong_is_not_called_certain(two, tmp_path):
+    rows = [{"text": "a", "label": n % 2, "kind": "xy"[n % 2] * 400} for n in range(20)]
+    page = tmp_path / "a.html"
+    found = figures("evaluate", two[0] / "first", write_rows(tmp_path, rows), "--by", "kind", "--report", page)
+    assert sorted(own["accuracy"] for own in found["by"].values()) == [0, 1]
+    for own in found["by"].values():
+        exact = stats.binomtest(int(10 * own["accuracy"]), 10).proportion_ci()
+        assert own["intervals"] == {"accuracy": pytest.approx(list(exact)), "f1": None, "loss": None}
+    assert "x" * 61 not in page.read_text(encoding="utf-8")  # It would push the figures out of sight.
+
+
+def test_rounding_is_not_called_a_difference(tmp_path):
+    rows = labelled(100)
+    for name, scale in (("a", 1), ("b", 1 + 1e-6)):
+        run_on(rows, logits_for(rows, 5, 0) * scale, out=tmp_path / name)
+    assert figures("compare", tmp_path / "a", tmp_path / "b")["metrics"]["loss"]["interval"][1] < 0
+    assert "equal on these rows" in run("compare", tmp_path / "a", tmp_path / "b").stdout
 
 
 def test_a_finished_folder_gains_a_column_without_running_again(two, tmp_path):

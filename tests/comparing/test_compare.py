@@ -251,3 +251,20 @@ def test_a_folder_of_version_1_without_its_rows_losses_has_no_interval(tmp_path)
     assert "did not store each row's loss" in found.notes[0]
     with pytest.raises(bl.BatchError, match="only a part"):
         bl.compare(*[bl.Results.open(jobs.FOLDER / "half-perplexity", partial=True)] * 2)
+
+
+def test_transcripts_are_judged_by_their_errors(tmp_path):
+    rows = [{"index": row, "sentence": "a b c"} for row in range(6)]
+    scoring = {"metrics": {"wer": torchmetrics.text.WordErrorRate()}, "predictions": "text", "targets": "sentence"}
+
+    def transcribe(name, *texts):
+        step = lambda _, batch: {"text": [texts[row] for row in batch["index"]]}  # noqa: E731
+        bl.evaluate(None, rows, step=step, out=tmp_path / name, **scoring)
+        return tmp_path / name
+
+    found = bl.compare(
+        transcribe("a", "a b", "", "a b c", "a b c", "x b c", "a"),
+        transcribe("b", "a b c", "a b c", "a b c d", "a b c", "a x c", "a"),
+    )
+    assert (found.judged_by, found.mended, found.broken) == ("wer", [1, 0], [2])
+    assert found.metrics["wer"]["difference"] == pytest.approx(-3 / 18)

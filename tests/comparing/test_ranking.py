@@ -43,8 +43,8 @@ def reranked(scores, **options):
         {"index": row, "label": int(RELEVANCE[row]), "query": f"q{QUERIES[row]}", "half": row % 2} for row in range(200)
     ]
     step = lambda _, batch: {"logits": torch.tensor(scores)[batch["index"], None]}  # noqa: E731
-    options = {"queries": "query", "metrics": metrics(), "keep": "half", "batch_size": 32, **options}
-    return bl.evaluate(None, rows, step=step, loss=False, **options)
+    options = {"queries": "query", "metrics": metrics(), "keep": "half", "batch_size": 32, "step": step, **options}
+    return bl.evaluate(None, rows, loss=False, **options)
 
 
 def test_candidates_are_grouped_by_their_query_across_batches(tmp_path):
@@ -102,3 +102,9 @@ def test_a_recommenders_row_is_a_query_over_all_items():
 def test_a_candidate_needs_its_query(queries, message):
     with pytest.raises(bl.BatchError, match=message):
         reranked(SCORES[0], queries=queries)
+
+
+def test_a_reranker_with_two_classes_is_ranked_by_the_second():
+    logits = torch.tensor(np.column_stack([SCORES[1], SCORES[1] + SCORES[0]]))
+    found = reranked(None, step=lambda _, batch: {"logits": logits[batch["index"]]})
+    assert found.metrics == pytest.approx(reranked(SCORES[0]).metrics)

@@ -1,6 +1,8 @@
+import datetime
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchmetrics
@@ -74,10 +76,12 @@ def test_a_folder_has_its_torchmetrics_but_must_be_given_functions(tmp_path):
 def test_a_column_may_be_given_and_may_have_gaps():
     rows = labelled(6)
     results = run(rows, logits_for(rows, 1, 0), keep=["loss"])
-    for column in ([2, None, 1, float("nan"), 2, 2], np.array([2, np.nan, 1, np.nan, 2, 2])):
+    gaps = [2, None, 1, float("nan"), 2, 2]
+    for column in (gaps, np.array(gaps, float), pd.Series(gaps, dtype="Int64")):
         slices = results.by(column)
         assert [(value, own["rows"]) for value, own in slices.items()] == [(1, 1), (2, 3), (None, 2)]
         assert slices[1]["loss"] == pytest.approx(float(results[2]["loss"]))
+    assert list(results.by(np.full(6, "2020-01-02", "datetime64[ns]"))) == [datetime.datetime(2020, 1, 2)]
     with pytest.raises(bl.BatchError, match=r"'source': was not kept.*keep="):
         results.by("source")
     with pytest.raises(bl.BatchError, match="each of 6 rows, but got 2"):
@@ -107,3 +111,18 @@ def test_metric_inputs_past_the_limit_are_not_held(monkeypatch):
     rows = labelled(20)
     with pytest.warns(bl.BatchWarning, match="too large to hold"):
         assert list(run(rows, logits_for(rows, 1, 0), metrics=usual_metrics()).by("source")["news"]) == ["rows", "loss"]
+
+
+@pytest.mark.parametrize("batch_size", [7, 100])
+def test_regression_metrics_of_large_targets_keep_their_digits(batch_size):
+    rng = np.random.default_rng(0)
+    said = (2000 + rng.normal(size=100)).astype(np.float32)
+    wanted = (said + rng.normal(size=100)).astype(np.float32)
+    rows = [{"x": x, "label": label} for x, label in zip(said, wanted, strict=True)]
+    metrics = {"r2": torchmetrics.R2Score(), "all": torchmetrics.MetricCollection([torchmetrics.ExplainedVariance()])}
+    options = {"step": lambda _, batch: {"logits": batch["x"]}, "loss": False, "batch_size": batch_size}
+    results = bl.evaluate(None, rows, metrics=metrics, **options)
+    for found, own in ((results.metrics, slice(None)), (results.by(np.arange(100) % 2)[1], slice(1, None, 2))):
+        errors, spread = (wanted - said)[own].astype(float), wanted[own].astype(float).var()
+        assert found["r2"] == pytest.approx(1 - (errors**2).mean() / spread, rel=1e-6)
+        assert found["all"]["ExplainedVariance"] == pytest.approx(1 - errors.var() / spread, rel=1e-6)

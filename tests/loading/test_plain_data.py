@@ -172,3 +172,16 @@ def test_a_run_that_cuts_on_one_side_is_not_resumed_on_the_other(tmp_path):
     assert_close(results.column("logits"), [model(torch.tensor([r["input_ids"][-4:]]))["logits"][0] for r in rows])
     with pytest.raises(bl.BatchError, match="truncation_side"):
         bl.evaluate(model, rows, bl.Collator(max_length=4, overflow="truncate"), keep="logits", out=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:truncated")
+def test_a_vector_beside_a_sessions_events_is_not_cut_unasked():
+    rows = [{"items": list(range(n)), "user": [0.5, 1.0, 1.5, n]} for n in (5, 1)]
+
+    def users(**fields):
+        return bl.collate(rows, max_length=3, truncation_side="left", fields=fields)["user"].tolist()
+
+    with pytest.raises(bl.BatchError, match=r"'user'.*'items' varies.*Field\(shape=\(4,\)\)"):
+        users()
+    assert users(user=bl.Field(shape=(4,))) == [row["user"] for row in rows]
+    assert users(user=bl.Field(vary=(0,))) == [row["user"][1:] for row in rows]

@@ -288,6 +288,8 @@ def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: 
     cut: set[int] = set()
     if max_length is None:
         return []
+    if left and not any(path[-1] == IDS for path in entries):
+        _refuse_to_cut_vectors(entries, max_length)
     for path, entry in sorted(entries.items(), key=lambda item: item[0][-1] != IDS):
         axis = entry.placement.sequence_axis
         if not entry.is_tokens or axis is None:
@@ -306,6 +308,25 @@ def limit_lengths(entries: dict[Path, Entry], max_length: int | None, truncate: 
             entry.ragged = entry.ragged.clip(axis, max_length, left and not entry.is_target)
             cut.update(too_long)
     return sorted(cut)
+
+
+def _refuse_to_cut_vectors(entries: dict[Path, Entry], max_length: int) -> None:
+    """Beside a session's events, a field of one length is such as the user's features, or a label for each item."""
+    sizes = {
+        path: np.unique(entry.ragged.layout.shapes[:, entry.placement.sequence_axis])
+        for path, entry in entries.items()
+        if entry.is_tokens and entry.placement.sequence_axis is not None
+    }
+    varying = next((path for path, own in sizes.items() if len(own) > 1), None)
+    for path, own in sizes.items() if varying else ():
+        field = entries[path].field
+        if len(own) == 1 and own[0] > max_length and field.varying is field.shape is field.mask is None:
+            shape = tuple(entries[path].ragged.layout.shapes[0].tolist())
+            raise BatchError(
+                f"has {own[0]:,} entries in every row, while {name_of(varying or ())!r} varies, so it may be no "
+                f"sequence. Declare Field(shape={shape}) to keep it whole, or Field(vary=(0,)) to cut it too.",
+                field=name_of(entries[path].placement.source or path),
+            )
 
 
 def _lower_positions(entries: dict[Path, Entry], lost: Ints) -> None:

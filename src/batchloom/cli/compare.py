@@ -21,6 +21,8 @@ from batchloom.results.results import Results
 
 # How many mended rows, and how many broken ones, each form lists.
 _IN_TERMINAL, _ON_PAGE, _IN_JSON = 3, 12, 1000
+# Other batches round otherwise, and may do so to one side in most rows.
+_ROUNDING = 1e-5
 _CHANGES, _TARGETS = ("mended", "broken"), {"label", "tags", "reference"}
 
 
@@ -79,8 +81,8 @@ def _verdict(figures: Mapping[str, Any]) -> str:
     if figures["interval"] is None:
         return ""
     low, high = figures["interval"]
-    if low == high == 0:
-        return "no difference"
+    if max(abs(low), abs(high)) <= _ROUNDING * abs(figures["a"]):
+        return "equal on these rows"
     return "b is higher" if low > 0 else "b is lower" if high < 0 else "could be chance"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,11 @@ from batchloom.core.layout import Ints
 from batchloom.results.scorecard import Scorecard
 from batchloom.results.scoring.bootstrap import FEWEST_UNITS, Bootstrap, NoIntervalError, require_few_slices
 from batchloom.results.scoring.measures import numbered
+from batchloom.results.scoring.tasks import RANKINGS
+from batchloom.results.scoring.texts import ROUGES
+
+# The means of a value from 0 to 1 for each row or query. "recall" without a cutoff counts entities, and is not one.
+_SHARES = {"accuracy", "accuracy_norm", "exact_match", "pass", "majority_vote", *ROUGES, *RANKINGS}
 
 
 class Grouping:
@@ -69,10 +75,21 @@ def _intervals(
         try:
             if name in card.unmeasured:
                 raise NoIntervalError(card.unmeasured[name])
-            (found[name],) = bootstrap.intervals([card.measures[name]], rows, [""], [{"": value}])
+            (interval,) = bootstrap.intervals([card.measures[name]], rows, [""], [{"": value}])
+            if interval is not None and math.isclose(*interval):
+                interval = _without_spread(name, value, int(bootstrap.units(rows).max()) + 1)
+            found[name] = interval
         except NoIntervalError as error:
             reasons[name] = error.problem
     return found
+
+
+def _without_spread(name: str, value: float, units: int) -> tuple[float, float]:
+    """Ten right answers resample to 1 every time, but show only that the share is over 0.69 (Clopper and Pearson)."""
+    if value not in (0, 1) or name.partition("@")[0] not in _SHARES or name == "recall":
+        raise NoIntervalError("every resample gives the same value, which does not show how sure that is")
+    least = 0.025 ** (1 / units)
+    return (least, 1.0) if value else (0.0, 1 - least)
 
 
 def slice_names(values: Mapping[Any, Any]) -> list[str]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from batchloom.core.text import aligned, visible
+from batchloom.core.text import aligned, shortened, visible
 
 _warnings: list[str] = []
 
@@ -86,5 +86,5 @@ def slice_table(report: Mapping[str, Any]) -> list[list[str]]:
     rows = [[report["by_column"], "rows", first, "95% interval", *others]]
     for name, own in report["by"].items():
         head, *rest = (f"{own[metric]:.4f}" if metric in own else "none" for metric in report["metrics"])
-        rows.append([name, f"{own['rows']:,}", head, span(own["intervals"].get(first)), *rest])
+        rows.append([shortened(name, 60), f"{own['rows']:,}", head, span(own["intervals"].get(first)), *rest])
     return rows

@@ -165,13 +165,15 @@ class Comparison:
         }
         by_row["top class"] = [card.scores and card.scores.right() for card in self._cards]
         usable = {name: pair for name, pair in by_row.items() if all(own is not None for own in pair)}
-        ranking = [name for name in usable if name not in ("loss", "perplexity", "mse", "mae", "top class")]
+        errors = [name for name in usable if getattr(self._cards[0].measures.get(name), "counts_errors", False)]
+        ranking = [name for name in usable if name not in ("loss", "perplexity", "mse", "mae", "top class", *errors)]
         # An exact match that no row has tells nothing.
         ranking = [name for name in ranking if name not in ("rouge1", "rouge2") and np.nansum(usable[name])]
-        self.judged_by = next((name for name in (*ranking, "top class", "mae", "loss") if name in usable), None)
+        lower_is_better = (*errors, "mae", "loss")
+        self.judged_by = next((name for name in (*ranking, "top class", *lower_is_better) if name in usable), None)
         self._by_row: Sequence[Array] = usable.get(self.judged_by or "", [np.full(self.rows, np.nan)] * 2)
         with np.errstate(invalid="ignore"):
-            gains = (self._by_row[1] - self._by_row[0]) * (-1 if self.judged_by in ("mae", "loss") else 1)
+            gains = (self._by_row[1] - self._by_row[0]) * (-1 if self.judged_by in lower_is_better else 1)
             gains[np.isclose(*self._by_row, rtol=1e-4, atol=1e-6)] = 0
             losses = np.nan_to_num(abs(np.subtract(*usable["loss"]))) if "loss" in usable else 0 * gains
         order = np.lexsort((-losses, -abs(gains)))

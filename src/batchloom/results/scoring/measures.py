@@ -22,11 +22,13 @@ class Measure(ABC):
         most_groups: How many groups it can afford to have the totals of.
         most_rows: Up to how many rows it can afford to be worked out anew for each resample.
         by_row: Each row's own value, if that means something. NaN where a row has none.
+        counts_errors: Whether `by_row` is a row's number of errors, so that less is better under any name.
         queries: For a ranking of rows, the number of each one's query. A resample must draw a query whole.
     """
 
     most_groups, most_rows = 4096, 50_000
     by_row: Array | None = None
+    counts_errors = False
     queries: Ints | None = None
 
     @abstractmethod
@@ -98,6 +100,9 @@ def numbered(values: Iterable[Any]) -> tuple[Ints, list[Any]]:
 def _key(value: Any) -> Any:
     if type(value) in (str, int):
         return value
+    if type(value).__name__ == "NAType":  # pandas' gap, which cannot be compared.
+        return None
+    value = value.astype("datetime64[us]") if getattr(value, "dtype", None) == "datetime64[ns]" else value
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, (list, tuple, dict)):
         return tuple(map(_key, value.items() if isinstance(value, dict) else value))

@@ -115,6 +115,8 @@ class MetricInputs:
             guesses, wanted = guesses.reshape(-1, width), wanted.reshape(-1, width)
         if scores.may_be_logits and guesses.is_floating_point():
             guesses, wanted = self._for_metric(metric, guesses, wanted, scores.name, scores.loss_form)
+        if sums_numbers(metric):
+            guesses, wanted = guesses.double(), wanted.double()
         if as_one_row and width == 1:
             guesses, wanted = guesses.movedim(0, -1)[None], wanted[None]
         return guesses, wanted
@@ -185,6 +187,12 @@ def scores_sequences(metric: Any) -> bool:
     """Whether the metric judges a row's positions together, so that it must not get them all in one heap."""
     is_exact = any(type(part).__name__ == "MulticlassExactMatch" for part in _parts(metric))
     return is_exact or _option(metric, "multidim_average") == "samplewise"
+
+
+def sums_numbers(metric: Any) -> bool:
+    """These run in float64. In float32 their sums depend on the batches, and R2 of large targets loses every digit."""
+    inner = [part for part in _parts(metric) if len(_parts(part)) == 1]
+    return all(type(part).__module__.startswith("torchmetrics.regression") for part in inner)
 
 
 def _is_perplexity(metric: Any) -> bool:

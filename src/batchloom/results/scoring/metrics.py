@@ -21,6 +21,7 @@ from batchloom.results.scoring.metric_inputs import (
     pair_up,
     require_corners,
     scores_sequences,
+    sums_numbers,
     vector_size_of,
 )
 from batchloom.results.scoring.ranking import Ranking, is_retrieval
@@ -188,7 +189,7 @@ def _fresh(metric: Any) -> Any:
         for part in clone.to("cpu").modules():
             if hasattr(part, "distributed_available_fn"):  # Or torchmetrics would add up the ranks a second time.
                 part.distributed_available_fn = lambda: False  # type: ignore[assignment]
-            if type(part).__name__ == "Perplexity" and hasattr(part, "set_dtype"):
+            if hasattr(part, "set_dtype") and (type(part).__name__ == "Perplexity" or sums_numbers(part)):
                 part.set_dtype(torch.float64)  # type: ignore[operator]  # In float32 its sums would stop growing.
     return Ranking(clone) if is_retrieval(clone) else clone
 

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from batchloom.results.scoring.metrics import Metrics, as_plain
 from batchloom.results.scoring.ranking import ByQuery, Ranking, candidates
 
 # A folder can name only these, which load no model and read no file.
-_PACKAGES, _OF_TEXT = ("classification", "regression", "retrieval"), ("Perplexity", "WordErrorRate", "CharErrorRate")
+_ERROR_RATES = ("WordErrorRate", "CharErrorRate")
+_PACKAGES, _OF_TEXT = ("classification", "regression", "retrieval"), ("Perplexity", *_ERROR_RATES)
 _ROWS_AT_ONCE = 8192
 
 
@@ -137,6 +139,8 @@ def _form(batch: Chunk) -> Any:
 
 def measure_of(name: str, metric: Any, scores: JoinedScores) -> Measure:
     metrics = Metrics({name: metric})
+    if (describe(metric) or {}).get("class") in _ERROR_RATES:
+        return _ErrorRate(name, metrics, scores)
     if not isinstance(ranking := metrics.objects[name], Ranking):
         return _ObjectMeasure(name, metrics, scores)
     if (columns := scores.candidates()) is not None:
@@ -209,3 +213,12 @@ class _ObjectMeasure(Measure):
                     found.append([])
         width = max(map(len, found))
         return np.array([line or [np.nan] * width for line in found])
+
+
+class _ErrorRate(_ObjectMeasure):
+    counts_errors = True
+
+    @cached_property
+    def by_row(self) -> Array:  # type: ignore[override]
+        rows = np.arange(self._scores.num_rows)[:, None]
+        return np.array([float(self._fed(row).metric_state["errors"]) for row in rows])

@@ -115,6 +115,8 @@ def candidates(batches: Iterable[Scores]) -> tuple[Array, Array, Ints]:
             column += cells.tolist() if isinstance(cells, Ragged) else as_list(cells)
     try:
         numbers = [np.array([IGNORE if value is None else value for value in own], np.float64) for own in columns[:2]]
+        if numbers[0].shape[1:] == (2,):  # A reranker with two classes, of which the second is "relevant".
+            numbers[0] = np.diff(numbers[0])
         guesses, wanted = (own.reshape(len(columns[2])) for own in numbers)
     except (ValueError, TypeError):
         raise BatchError(
