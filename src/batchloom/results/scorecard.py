@@ -79,7 +79,7 @@ class Scorecard:
 
     @cached_property
     def scores(self) -> JoinedScores | None:
-        batches = self.row_scores.scored
+        batches = list(self.row_scores.scored_batches())
         return JoinedScores(batches, self.contents.num_rows) if batches else None
 
     @property

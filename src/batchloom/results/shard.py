@@ -134,7 +134,7 @@ class Shard:
     """A shard on disk, which is mapped and verified when it is first read. `check` is then given its row ids."""
 
     _open: ClassVar[weakref.WeakKeyDictionary[Shard, None]] = weakref.WeakKeyDictionary()
-    _open_lock = threading.Lock()
+    _open_lock = threading.RLock()
 
     def __init__(self, file: FilePath, verified: bool = False, check: Callable[[Ints], None] | None = None) -> None:
         self.file, self._verified, self._check = file, verified, check
@@ -158,10 +158,15 @@ class Shard:
         with self._open_lock:
             self._open[self] = None
             if len(self._open) > _MOST_OPEN:
-                del self._open[earliest := next(iter(self._open))]
-                for name in ("table", "columns"):
-                    vars(earliest).pop(name, None)
+                next(iter(self._open)).close()
         return table
+
+    def close(self) -> None:
+        """Its pages leave the process once no values refer to them. It opens again when it is next read."""
+        with self._open_lock:
+            self._open.pop(self, None)
+            for name in ("table", "columns"):
+                vars(self).pop(name, None)
 
     @cached_property
     def columns(self) -> dict[Path, StoredCells]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,31 +30,41 @@ class RowScores:
     """
     Attributes:
         is_hashed: Whether every batch had hashes. Those of format version 1 have none.
-        scored: The batches' inputs to metric objects, or `None` if they were too large.
+        scored: The batches' inputs to metric objects that are held in memory, or `None` if they were too large.
     """
 
     def __init__(self) -> None:
         self.is_hashed, self._room = True, float(HELD_BYTES)
         self.scored: list[Chunk] | None = []
+        self._shards: Sequence[Shard] = ()
         self._numbers: dict[Path | str, Array] = {}  # By row id. A text is the name of a field.
 
     @classmethod
     def read(cls, shards: Sequence[Shard]) -> RowScores:
         found = cls()
-        inputs = (shard.columns[path] for shard in shards for path in SCORES if path in shard.columns)
-        if sum(int(cells.row_bytes().sum()) for cells in inputs) > _READ_BYTES:
-            found.scored = None
+        room = _READ_BYTES
         for shard in shards:
             columns = shard.columns
+            room -= sum(int(columns[path].row_bytes().sum()) for path in SCORES if path in columns)
             with damage_in(shard.file):
                 found._add_pairs(shard.row_ids, {path: columns[path].load() for path in _ABSENT if path in columns})
                 for start, stop, notes in batches_in(shard.table):
-                    ids = shard.row_ids[start:stop]
-                    found._add_hashes(ids, columns[HASHES].load(start, stop) if HASHES in columns else None, notes)
-                    if "scores" in notes and found.scored is not None:
-                        own = {path: columns[path].load(start, stop) for path in SCORES if path in columns}
-                        found.scored.append(Chunk(ids, dict(own), {"scores": notes["scores"]}))
+                    hashes = columns[HASHES].load(start, stop) if HASHES in columns else None
+                    found._add_hashes(shard.row_ids[start:stop], hashes, notes)
+            shard.close()  # Verifying it has brought all its pages in.
+        found.scored, found._shards = None if room < 0 else [], shards
         return found
+
+    def scored_batches(self) -> Iterator[Chunk]:
+        """A folder's are read anew, so that its files are mapped only as long as the caller holds them."""
+        yield from self.scored or ()
+        for shard in () if self.scored is None else self._shards:
+            with damage_in(shard.file):
+                for start, stop, notes in batches_in(shard.table):
+                    if "scores" in notes:
+                        own = {path: shard.columns[path].load(start, stop) for path in SCORES if path in shard.columns}
+                        yield Chunk(shard.row_ids[start:stop], dict(own), {"scores": notes["scores"]})
+            shard.close()
 
     def add(self, chunk: Chunk) -> None:
         self._add_pairs(chunk.row_ids, chunk.columns)
