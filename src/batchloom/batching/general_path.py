@@ -14,7 +14,7 @@ import torch
 
 from batchloom.batching.batch import Batch, Meta
 from batchloom.batching.column import Column, report_rounding
-from batchloom.batching.field import Field, field_for, is_among, optional_advice, wants_numbers
+from batchloom.batching.field import Field, MediaField, field_for, is_among, optional_advice, wants_numbers
 from batchloom.batching.joins import (
     EDGES_PROBLEM,
     Listed,
@@ -173,7 +173,10 @@ def _read_field(values: Any, path: Path, field: Field, pads: Mapping[str, float]
     if present is not None:
         fill_value(pad, ragged.values.dtype)
         ragged = fill_absent(ragged, present, vary, pad)
-    return Entry(ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present))
+    vanishes = isinstance(field, MediaField)
+    return Entry(
+        ragged, vary, field, Placement(ragged.layout, (), pad, form=column.form, present=present, vanishes=vanishes)
+    )
 
 
 def _has_tokens_last(positions: Column, ids: Any) -> bool:

@@ -9,11 +9,12 @@ from typing import Any
 import pyarrow as pa
 from torch.utils.data import IterableDataset
 
+from batchloom.batching.media import MEDIA_BLOCK_ROWS
 from batchloom.batching.names import COMPLETION, IDS
 from batchloom.batching.processors import hears, sees
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
-from batchloom.loading.sources import IndexedRows, Stream, UsersStream, is_instance, open_source
+from batchloom.loading.sources import IndexedRows, LargeRows, Stream, UsersStream, features_in, is_instance, open_source
 from batchloom.media.rows import Convert, ConvertedRows, ConvertedStream
 from batchloom.media.speech import Speech
 from batchloom.media.vision import Vision
@@ -26,7 +27,14 @@ _BLOCK_ROWS = 256
 _START: dict[str, Any] = {"source": None, "given": 0, "rows": 0}
 
 
-def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: str = " ") -> Any:
+def encode(
+    data: Any,
+    tokenizer: Any,
+    max_length: int | None = None,
+    separator: str = " ",
+    *,
+    add_generation_prompt: bool | None = None,
+) -> Any:
     """Tokenise text, chats, completions, choices and preference pairs, and mark the tokens to score.
 
         rows = encode([{"prompt": "2 + 2 =", "choices": ["3", "4"], "label": "B"}], tokenizer)
@@ -34,6 +42,8 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
     A row with `text` gains `input_ids`. One with `messages` (and `tools`), or with `prompt` and `completion`, gains a
     `completion_mask` too. One with `prompt` and `choices`, or `chosen` and `rejected`, gains a list of each with one
     entry for each choice, and its `label` becomes an index. Other columns stay.
+
+    With a processor, a row's `images` or `audio` get their placeholders. `Collator(processor)` decodes them later.
 
     A list, an Arrow table, a `DataFrame` and a `datasets` data set each give another of their kind. Any other map-style
     dataset gives one too, and a stream gives a stream that is encoded as it is read.
@@ -44,16 +54,19 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
 
     Args:
         data: As for `loader`.
-        tokenizer: A transformers tokenizer. Messages need its chat template.
+        tokenizer: A transformers tokenizer or processor. Messages need its chat template.
         max_length: A longer row loses the start of its prompt, with a warning, and never a scored token. Plain `text`
             is cut as the tokenizer would cut it.
         separator: Goes between a prompt and a choice that are both text. Nothing goes before a `completion`.
+        add_generation_prompt: Encode each row's prompt, or its chat without the assistant's last turn, to generate
+            from. By default that is done if the first row has no answer.
     """
     if hears(tokenizer) or sees(tokenizer):
         return _convert(data, Speech(tokenizer) if hears(tokenizer) else Vision(tokenizer), max_length)
-    job = _Job(Encoder(tokenizer, max_length, separator))
+    job = _Job(Encoder(tokenizer, max_length, separator, add_generation_prompt))
     if is_instance(data, "datasets", "IterableDataset"):
-        return data.with_format(None).map(job.map_batch, batched=True, batch_size=_BLOCK_ROWS, with_indices=True)
+        data = _with_undecoded_pictures(data) if job.media else data
+        return data.with_format(None).map(job.map_batch, batched=True, batch_size=job.block_rows, with_indices=True)
     if is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
         return _encode_dataset(data, job)
     if is_instance(data, "pandas", "DataFrame"):
@@ -63,13 +76,14 @@ def encode(data: Any, tokenizer: Any, max_length: int | None = None, separator: 
         assert isinstance(source, UsersStream)
         stream = EncodedStream(source, job)
         return iter(stream) if isinstance(data, (Iterator, pa.RecordBatchReader)) else stream
-    blocks = (source.span(start, min(start + _BLOCK_ROWS, len(source))) for start in _starts(source))
+    step = _BLOCK_ROWS if source.is_stored else job.block_rows
+    blocks = (source.span(start, min(start + step, len(source))) for start in range(0, len(source), step))
     if isinstance(source.data, ARROW_TABLES):
         return _joined(pa.table(source.data), job.table(blocks))
     gained = job.rows(blocks)
     if isinstance(data, (list, tuple)):
         return [{**row, **fields} for row, fields in zip(data, gained, strict=True)]
-    return EncodedRows(source, gained)
+    return (EncodedMediaRows if job.media else EncodedRows)(source, gained)
 
 
 def _convert(data: Any, convert: Convert, max_length: int | None) -> Any:
@@ -97,9 +111,21 @@ def _encode_dataset(dataset: Any, job: _Job) -> Any:
         joined = datasets.concatenate_datasets([others, gained], axis=1, split=dataset.split)
     else:  # `concatenate_datasets` leaves out a data set that has no rows.
         joined = datasets.Dataset(_joined(arrow[:], table), split=dataset.split)
+    joined = _with_undecoded_pictures(joined) if job.media else joined
     shown = list(dict.fromkeys([*layout["columns"], *table.column_names]))
     columns = None if len(shown) == joined.num_columns else shown
     return joined.with_format(layout["type"], columns, layout["output_all_columns"], **layout["format_kwargs"])
+
+
+def _with_undecoded_pictures(dataset: Any) -> Any:
+    """Whatever reads a row for its length would otherwise decode them, and not in the workers."""
+    import datasets
+
+    dataset = dataset.with_format(None)  # A copy, with features of its own.
+    for feature in features_in(dataset.info.features):
+        if isinstance(feature, datasets.Image) and feature.mode is None:
+            feature.decode = False
+    return dataset
 
 
 def _encode_frame(frame: Any, job: _Job) -> Any:
@@ -123,6 +149,12 @@ class EncodedRows:
 
     def __getitems__(self, indices: list[int]) -> list[Fields]:
         return [{**row, **self._gained[index]} for row, index in zip(self._source.take(indices), indices, strict=True)]
+
+
+class EncodedMediaRows(EncodedRows, LargeRows):
+    def outlines(self) -> list[Fields]:
+        """Batches are planned by the tokens, so no picture is read for that."""
+        return self._gained
 
 
 class EncodedStream(IterableDataset[Any]):
@@ -149,7 +181,7 @@ class EncodedStream(IterableDataset[Any]):
             while True:
                 if passed and not reader.ahead and (state := source.state.now()) is not None:
                     place = {"source": state, "given": passed}
-                if not len(rows := reader.read(_BLOCK_ROWS).data):
+                if not len(rows := reader.read(self._job.block_rows).data):
                     return
                 for item in self._encoded(rows, passed):
                     passed += len(item) if isinstance(item, ARROW_TABLES) else 1
@@ -174,15 +206,18 @@ class _Job:
     """Names the dataset row in an error, and gives each warning once."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+        self._encoder, self.media = encoder, encoder.media
+        self._columns = {*COLUMNS, *(self.media.columns if self.media else ())}
+        # For rows that may be decoded as they are read.
+        self.block_rows = MEDIA_BLOCK_ROWS if self.media else _BLOCK_ROWS
         self._noticed: dict[str, tuple[int, int]] = {}  # How many rows, and the first.
         self._said: set[str] = set()
 
     def block(self, rows: Rows, row_ids: Sequence[int], from_arrow: bool = False) -> list[Fields]:
         if isinstance(rows, ARROW_TABLES):
             # Only an error needs the other columns, to list them.
-            others = dict.fromkeys((name for name in rows.schema.names if name not in COLUMNS), True)
-            read = rows.select([name for name in rows.schema.names if name in COLUMNS])
+            others = dict.fromkeys((name for name in rows.schema.names if name not in self._columns), True)
+            read = rows.select([name for name in rows.schema.names if name in self._columns])
             cells = read.to_pylist() if read.num_columns else [{}] * len(rows)
             rows, from_arrow = [row | others for row in cells], True
         try:
