@@ -124,13 +124,22 @@ def test_logits_are_preprocessed_and_not_kept():
         assert found[:length].tolist() == alone(model, row).logits[0].argmax(-1).tolist()
 
 
-def test_an_axis_that_follows_no_field_makes_rows_run_alone():
+def test_an_axis_that_is_a_slice_of_the_tokens_runs_in_batches():
     model, rows = tagger(), token_rows([5, 9, 2, 7, 7, 3], labels=tags)
     trainer = Trainer(model, arguments(), bl.Collator(), preprocess_logits_for_metrics=lambda x, _: x[:, :-1])
+    results = trainer.predict(rows).results
+    assert results.stats["batching"] == "padded"
+    for found, row in zip(results, rows, strict=True):
+        assert_close(found["predictions"], alone(model, row).logits[0, :-1])
+
+
+def test_an_axis_that_follows_no_field_makes_rows_run_alone():
+    model, rows = tagger(), token_rows([5, 9, 2, 7, 7, 3], labels=tags)
+    trainer = Trainer(model, arguments(), bl.Collator(), preprocess_logits_for_metrics=lambda x, _: x.repeat(1, 2, 1))
     with pytest.warns(bl.BatchWarning, match="one at a time"):
         results = trainer.predict(rows).results
     for found, row in zip(results, rows, strict=True):
-        assert_close(found["predictions"], alone(model, row).logits[0, :-1])
+        assert_close(found["predictions"], alone(model, row).logits[0].repeat(2, 1))
 
 
 @pytest.mark.parametrize("count", [3, 8, 83])

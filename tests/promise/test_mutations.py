@@ -132,13 +132,13 @@ MUTATIONS = {
     ),
     "check: a wider batch is not checked": (
         "running/executors/check.py",
-        " or bool(self._uncovered(batch)) or",
+        " or self._uncovered(batch) or",
         " or",
         "running/test_ladder.py::test_a_leak_that_starts_at_some_width_is_found_in_a_large_model",
     ),
     "check: padding that no mask shows is not looked for": (
         "running/executors/check.py",
-        "bool(self._hidden.gaps(batch)) or ",
+        "self._hidden.gaps(batch) or ",
         "",
         "running/test_hidden_padding.py::test_padding_is_found_wherever_it_first_occurs",
     ),

@@ -244,10 +244,10 @@ def test_an_option_that_a_later_release_adds_does_not_make_another_evaluation(tm
 
     model = Pooler()
     run(bl.Field(pad=1))
-    later = dataclasses.make_dataclass("Field", [("join", str, "pad")], bases=(bl.Field,), frozen=True, kw_only=True)
+    later = dataclasses.make_dataclass("Field", [("fill", str, "pad")], bases=(bl.Field,), frozen=True, kw_only=True)
     monkeypatch.setattr(fingerprint, "DEFAULT_FIELD", later())
     assert run(later(pad=1)).stats["resumed_rows"] == len(ROWS)
-    assert_refused(tmp_path, lambda: run(later(pad=1, join="list")), "fields.input_ids.join")
+    assert_refused(tmp_path, lambda: run(later(pad=1, fill="edge")), "fields.input_ids.fill")
 
 
 def test_the_fingerprint_holds_plain_settings(tmp_path):

@@ -64,7 +64,7 @@ def test_results_and_metrics_are_those_of_the_rows_alone(device):
 
 def test_the_gpu_benchmark_agrees_with_its_plain_loops(capsys):
     assert gpu_benchmark.main(["--device", "cpu", "--tiny", "--rounds", "1"]) == 0
-    assert capsys.readouterr().out.count("(target ") == 3
+    assert capsys.readouterr().out.count(" (at ") == 3
 
 
 # Indices out of range.

@@ -82,7 +82,7 @@ def test_the_sweep_goes_on_after_a_worker_dies():
 def test_the_page_lists_the_lower_rungs_only(tmp_path):
     copy = tmp_path / "models.md"
     copy.write_text(page.PAGE.read_text())
-    ends = {"A": ("packed", "packed"), "B": ("packed, loss only", "padded"), "C": ("generating", "padded")}
+    ends = {"A": ("packed", "packed"), "B": ("packed, loss only", "padded"), "C": ("generating", "continuous")}
     page.write([Outcome(name, "causal", run, RIGHT, rung=rung) for name, (run, rung) in ends.items()], copy)
     assert copy.read_text().startswith(page.PAGE.read_text().partition(page.MARK)[0])
     assert copy.read_text().endswith("| Run | Ended on | Models |\n|---|---|---|\n| packed | padded | B |\n")

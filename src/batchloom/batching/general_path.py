@@ -323,7 +323,7 @@ def _refuse_to_cut_vectors(entries: dict[Path, Entry], max_length: int) -> None:
     varying = next((path for path, own in sizes.items() if len(own) > 1), None)
     for path, own in sizes.items() if varying else ():
         field = entries[path].field
-        if len(own) == 1 and own[0] > max_length and field.varying is field.shape is field.mask is None:
+        if len(own) == 1 and own[0] > max_length and (field.varying, field.shape, field.mask) == (None, None, None):
             shape = tuple(entries[path].ragged.layout.shapes[0].tolist())
             raise BatchError(
                 f"has {own[0]:,} entries in every row, while {name_of(varying or ())!r} varies, so it may be no "

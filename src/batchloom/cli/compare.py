@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
 from batchloom.cli.data.names import plain
 from batchloom.cli.options import CompareOptions
@@ -129,13 +130,9 @@ def _without_flags(said: Mapping[str, Any]) -> list[Any]:
 
 
 def _spelled(value: Any) -> str:
-    return (
-        " ".join(map(_spelled, value))
-        if isinstance(value, list)
-        else tables.number(value)
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, list):
+        return " ".join(map(_spelled, value))
+    return tables.number(value) if isinstance(value, float) else str(value)
 
 
 def _lines(summary: Mapping[str, Any], shown: int) -> list[str]:
@@ -162,7 +159,7 @@ def _one_line(text: str, limit: int) -> str:
 
 
 def _write_page(path: Path, summary: Mapping[str, Any], shown: int) -> None:
-    sections = []
+    sections: list[Element | None] = []
     for name, figures in summary["metrics"].items():
         lines = [("all rows", summary["rows"], figures), *_slices_of(summary, name)]
         sections.append(charts.intervals(name, _verdict(figures), summary.get("by_column"), lines))

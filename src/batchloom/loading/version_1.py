@@ -28,7 +28,7 @@ class _Sizer(RowSizer):
     def _as_lengths(self, values: Any, field: str | None = None) -> Array:
         return np.trunc(super()._as_lengths(values, field))
 
-    def _count(self, path: Path, values: Any, sizes: Array) -> None:
+    def _count(self, path: Path, values: Any, sizes: Array) -> bool:
         field, shapes = field_for(self._fields, path), shapes_of(values)
         if ndim := shapes.shape[1]:
             self.can_measure = True
@@ -37,6 +37,7 @@ class _Sizer(RowSizer):
             *outer, last = axes or range(ndim if path[-1] == IDS else 1)
             own = np.column_stack([shapes[:, outer].prod(axis=1), shapes[:, last].clip(0, self._max_length or None)])
             np.maximum(sizes, own, out=sizes)
+        return False  # No field counts as joined.
 
     def _as_collated(self, rows: Rows, sizes: Array) -> Array:
         return sizes

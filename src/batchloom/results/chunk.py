@@ -18,7 +18,7 @@ from batchloom.core.tree import Path
 
 PREDICTIONS, TARGETS, TOKEN_COUNTS = ("<predictions>",), ("<targets>",), ("<token_counts>",)
 QUERIES = ("<queries>",)
-SCORES = (PREDICTIONS, TARGETS, TOKEN_COUNTS, QUERIES)
+SCORES: tuple[Path, ...] = (PREDICTIONS, TARGETS, TOKEN_COUNTS, QUERIES)
 # Two numbers a row: the sum and the weight of its loss; and whether its choice was right, plainly and by character.
 LOSSES, RIGHT = ("<losses>",), ("<right>",)
 # A hash of each of the row's input fields, whose names are among the batch's notes.

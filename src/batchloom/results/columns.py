@@ -93,7 +93,7 @@ class _MappedTensors(StoredCells):
         return Ragged(codec.from_bytes(flat, self._dtype), Layout(self._shapes[positions]))
 
     def row_bytes(self) -> Ints:
-        return np.diff(self._offsets) * self._values.itemsize
+        return (self._offsets[1:] - self._offsets[:-1]) * int(self._values.itemsize)
 
 
 class _MappedObjects(StoredCells):
@@ -116,7 +116,8 @@ class _MappedObjects(StoredCells):
         return self._decoded(texts) if self._is_json else texts
 
     def row_bytes(self) -> Ints:
-        return np.diff(np.frombuffer(self._texts.buffers()[1], np.int64, len(self) + 1, 8 * self._texts.offset))
+        offsets: Ints = np.frombuffer(self._texts.buffers()[1], np.int64, len(self) + 1, 8 * self._texts.offset)
+        return offsets[1:] - offsets[:-1]
 
     def _decoded(self, texts: list[str]) -> list[Any]:
         with damage_in(self._source):

@@ -174,7 +174,7 @@ class Comparison:
         self._by_row: Sequence[Array] = usable.get(self.judged_by or "", [np.full(self.rows, np.nan)] * 2)
         with np.errstate(invalid="ignore"):
             gains = (self._by_row[1] - self._by_row[0]) * (-1 if self.judged_by in lower_is_better else 1)
-            gains[np.isclose(*self._by_row, rtol=1e-4, atol=1e-6)] = 0
+            gains[np.isclose(self._by_row[0], self._by_row[1], rtol=1e-4, atol=1e-6)] = 0
             losses = np.nan_to_num(abs(np.subtract(*usable["loss"]))) if "loss" in usable else 0 * gains
         order = np.lexsort((-losses, -abs(gains)))
         self.mended, self.broken = (order[sign * gains[order] > 0].tolist() for sign in (1, -1))

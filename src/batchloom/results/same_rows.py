@@ -53,7 +53,7 @@ def require_same_rows(a: Scorecard, b: Scorecard, same: Sequence[str]) -> None:
         raise BatchError(
             f"the runs had other rows, or had them in another order: {a.record.data}, and {b.record.data}.{hint}"
         )
-    targets = [card.scores and card.scores.target_totals() for card in (a, b)]
+    targets = [card.scores.target_totals() if card.scores else None for card in (a, b)]
     if targets[0] is not None and targets[1] is not None:
         _require_equal({"targets": (targets[0], targets[1])}, hint)
     warn("the runs stored too little of their data to prove that they had the same rows. They are paired by position.")

@@ -189,7 +189,7 @@ class Scorecard:
             with suppress(BatchError, TypeError, ValueError):  # A step may return anything under these names.
                 weights = self._floats("loss_weight") if self.has("loss_weight") else np.ones(rows)
                 return np.array([np.where(weights > 0, self._floats("loss") * weights, 0), np.nan_to_num(weights)])
-        return self.scores and self.scores.cross_entropies()
+        return self.scores.cross_entropies() if self.scores else None
 
     def _floats(self, name: str) -> Array:
         return np.array(list(self.reader(name)), np.float64).reshape(self.contents.num_rows)

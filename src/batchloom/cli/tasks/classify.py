@@ -155,7 +155,7 @@ class MultiLabel(_ClassTask):
 
     def score(self, column: Columns) -> Measures:
         measures = tasks.of_class_sets(column)
-        self.facts |= {"correct": int(np.sum(measures["accuracy"].by_row)), "f1_average": "micro"}
+        self.facts |= {"correct": int(np.asarray(measures["accuracy"].by_row).sum()), "f1_average": "micro"}
         return measures
 
 

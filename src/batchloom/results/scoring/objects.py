@@ -198,7 +198,7 @@ class _ObjectMeasure(Measure):
 
     def finish(self, totals: Array) -> Array:
         metric, found = self._metrics.objects[self._name], []
-        parts = torch.from_numpy(totals).split([like.numel() for like in self._like.values()], 1)
+        parts = torch.split(torch.from_numpy(totals), [like.numel() for like in self._like.values()], 1)
         states = [
             part.reshape(len(totals), *like.shape).to(like.dtype, copy=True).unbind()
             for part, like in zip(parts, self._like.values(), strict=True)

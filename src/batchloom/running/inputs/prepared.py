@@ -201,7 +201,7 @@ class PreparedBatch:
         if self.origin is not None and not self.may_cut:
             part = self.origin.prepare(positions)
         else:
-            carried = {path: take_cells(cells, positions) for path, cells in self.carried.items()}
+            carried: dict[Path, Cells] = {path: take_cells(cells, positions) for path, cells in self.carried.items()}
             origin = None if self.origin is None else self.origin.only(positions)
             part = PreparedBatch((self.rounded or self).batch.select(positions), carried).coming_from(origin)
         part.hashes = {name: own[positions] for name, own in self.hashes.items()}
