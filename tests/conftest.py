@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,10 @@ import torch
 from tests.simulated_device import simulated
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through all that torch and transformers have imported.
 
 
 def pytest_runtest_setup(item):

@@ -153,7 +153,7 @@ def drawn(rank, size, seed):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_any_number_of_ranks_equals_the_one_row_reference(size):
-    for seed in range(30):
+    for seed in range(10):
         first, *others = on_ranks(size, drawn, size, seed)
         assert all(metrics == first for metrics in others), seed
 

@@ -35,6 +35,7 @@ def test_the_command_under_torchrun_prints_once(tmp_path):
     assert bl.Results.open(tmp_path / "out").padded("logits").shape == (7, 2)
 
 
+@pytest.mark.slow
 def test_two_nodes_restart_after_a_worker_is_killed_and_resume(tmp_path):
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
     command = [

@@ -61,14 +61,15 @@ def train_and_evaluate(set_up, folder):
     state = whole_state(trainer, set_up)
     if options.process_index == 0:
         torch.save(state, f"{folder}/trained.pt")
-    if set_up == "FSDP1":
-        with pytest.warns(bl.BatchWarning, match="left to the stock loop.*FSDP1"):
-            trainer.evaluate(ROWS)
-        return
     found = {"one": trainer.evaluate(ROWS[:1])["eval_loss"], "all": trainer.evaluate(ROWS)["eval_loss"]}
     found["each"] = list(map(float, trainer.results.column("loss")))
     options.predict_with_generate = True
     found["new"] = [own.tolist() for own in trainer.predict(ROWS[:5], max_new_tokens=3).results.column("sequences")]
+    options.predict_with_generate = False
+    assert trainer.evaluate(ROWS)["eval_loss"] == pytest.approx(found["all"], rel=1e-5)
+    if "FSDP" in set_up:
+        untrained = Trainer(make(), arguments(folder, **settings), COLLATOR, max_tokens=24)
+        found["untrained"] = untrained.evaluate(ROWS)["eval_loss"]
     Path(folder, f"{options.process_index}.json").write_text(json.dumps(found))
 
 
@@ -112,7 +113,7 @@ def train_on_packs(set_up, folder):
         state = whole_state(trainer, set_up)
         if options.process_index == 0:
             torch.save(state, f"{folder}/{name}.pt")
-        if set_up != "FSDP1" and name != "lora":
+        if name != "lora":
             Path(folder, f"{name}{options.process_index}").write_text(str(trainer.evaluate(FAMILIES)["eval_loss"]))
 
 
@@ -150,7 +151,7 @@ def test_steps_on_packed_and_on_shared_rows_equal_those_of_the_rows_alone(set_up
             models[name].zero_grad()
             after_one_step(models[name], FAMILIES, 1)
         assert_close(dict(torch.load(tmp_path / f"{name}.pt")), dict(models[name].state_dict()), 1e-4)
-        for rank in range(2) if set_up != "FSDP1" and name != "lora" else ():
+        for rank in range(2) if name != "lora" else ():
             loss = float((tmp_path / f"{name}{rank}").read_text())
             assert loss == pytest.approx(loss_alone(models[name], FAMILIES, 1), rel=1e-4)
 
@@ -168,11 +169,13 @@ def test_a_step_an_evaluation_and_generation_equal_those_of_the_rows_alone(set_u
     assert_close(weights(model), after_one_step(without_dropout(make()), ROWS, SHIFT))
     each, prompts = [loss_alone(model, [row], SHIFT) for row in ROWS], [row["input_ids"] for row in ROWS[:5]]
     new = [model.generate(torch.tensor([ids]), max_new_tokens=3)[0, len(ids) :].tolist() for ids in prompts]
-    for rank in range(2) if set_up != "FSDP1" else ():
+    for rank in range(2):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert [found["one"], *found["each"]] == pytest.approx([each[0], *each], rel=1e-5)
         assert found["all"] == pytest.approx(loss_alone(model, ROWS, SHIFT), rel=1e-5)
         assert found["new"] == new
+        if "FSDP" in set_up:  # Without training, DeepSpeed runs at stage 3 only.
+            assert found["untrained"] == pytest.approx(loss_alone(make(), ROWS, SHIFT), rel=1e-5)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import nn
 from batchloom.core import codec
 from batchloom.core.errors import BatchError
 from batchloom.distributed.lockstep import Lockstep
-from batchloom.distributed.models import is_sharded
+from batchloom.distributed.models import is_fsdp1, is_sharded
 
 _WORDS_A_SUM = 1021
 _NAMES = "the list of their names"
@@ -49,7 +49,9 @@ class SameModel:
         self._buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
         if lockstep.ranks.size == 1:
             return
-        state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else {}
+        state: dict[str, Any] = {}
+        if isinstance(model, nn.Module):  # FSDP1 would gather all its weights for a state dict.
+            state = dict(model.named_buffers()) if is_fsdp1(model) else model.state_dict(keep_vars=True)
         tensors = dict(_own_values(state))
         facts = {
             name: [f"{codec.dtype_name(own.dtype)} {list(own.shape)}", _checksum(own)] for name, own in tensors.items()

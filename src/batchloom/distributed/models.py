@@ -35,9 +35,13 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
+def is_fsdp1(module: Any) -> bool:
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
 def gathers_in_parts(layer: nn.Module) -> bool:
     """Whether calling its `forward` gathers weights from all ranks. FSDP2 and ZeRO-3 gather its own before that."""
-    if any(type(part).__name__ == "FullyShardedDataParallel" for part in layer.modules()):
+    if any(map(is_fsdp1, layer.modules())):
         return True
     parts = list(layer.modules())[1:]
     return any(hasattr(part, "unshard") or any(hasattr(own, "ds_id") for own in part.parameters()) for part in parts)
@@ -48,7 +52,7 @@ def fsdp_modules(model: Any) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None or not isinstance(model, nn.Module):
         return []
-    if any(isinstance(module, fsdp.FullyShardedDataParallel) for module in model.modules()):
+    if any(map(is_fsdp1, model.modules())):
         raise BatchError("FullyShardedDataParallel (FSDP1) is not supported. Shard the model with fully_shard (FSDP2).")
     return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
 

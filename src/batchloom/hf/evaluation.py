@@ -23,18 +23,17 @@ from batchloom.hf.arrays import Arrays
 from batchloom.hf.columns import TrainerData, trial_batch
 from batchloom.hf.generation import TrainerGenerate
 from batchloom.hf.scoring import Progress, RowsInOrder, Scoring
+from batchloom.hf.sharded import gathering_set_up, stepping_together, steps_are_alike, whole_weights
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, SmoothedLoss, TrainerStep
 from batchloom.hf.subclasses import has_own_loss, has_own_step
-from batchloom.hf.zero import stepping_together, steps_are_alike, uses_zero_3
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.results.scoring.metrics import Metrics
-from batchloom.running.api import predict
 from batchloom.running.executors.base import CoupledLossError
 from batchloom.running.inputs.collators import for_validation
 from batchloom.running.loop import NeedsBatchesError
 from batchloom.running.options import Options, kept_names
-from batchloom.running.output.sinks import InMemory
+from batchloom.running.output.sinks import InMemory, InOrder
 from batchloom.running.run import Run
 from batchloom.running.scoring.loss import LOSS_NAMES, LossFunction
 from batchloom.running.unbatch.outputs import is_empty
@@ -80,6 +79,7 @@ class Evaluation:
             progress=False,
             sharded=False,
             takes_axes=False,
+            steps_together=gathering_set_up(trainer) is not None,
         )
         self._generates = predicts and getattr(args, "predict_with_generate", False)
         self._generation = generation if self._generates and not has_own_step(trainer) else None
@@ -106,8 +106,11 @@ class Evaluation:
             return {}
 
         def run(rows: list[Any], **budget: Any) -> None:
-            options: dict[str, Any] = {"check": False, "distributed": False, "progress": False, "step": look}
-            list(predict(self._trainer.model, rows, self._collator, **options, **budget))
+            plain = Options(keep=None, wants_loss=False, may_compare=False, check=False, progress=False, **budget)
+            options = replace(plain, step=look, steps_together=self._options.steps_together)
+            sink, lockstep = InOrder(), Lockstep(Ranks(alone=True))
+            with lockstep.guard():
+                Run(self._trainer.model, rows, self._collator, options, lockstep, sink.window_rows).complete(sink)
 
         found: dict[str, list[Any]] = {}
         try:
@@ -167,9 +170,9 @@ class Evaluation:
         trainer, collator = self._trainer, self._collator
         loss: LossFunction | None = None
         has_default_loss = wants_loss and not (has_own_loss(trainer) or self._options.loss)
-        is_zero_3 = uses_zero_3(trainer)
+        gathers = gathering_set_up(trainer)
         # The default step would leave out a router's term, which the trainer's loss has, and it reads weights directly.
-        may_use_default = not (is_zero_3 or config_value(trainer.model, "output_router_logits"))
+        may_use_default = not (gathers or config_value(trainer.model, "output_router_logits"))
         if has_default_loss and not step.prediction_names and may_use_default:
             # It runs a vocabulary head on the scored positions only.
             step = None if isinstance(getattr(collator, "objective", None), Objective) else step
@@ -180,15 +183,16 @@ class Evaluation:
         window = None if relay is None else lambda: _BATCHES_A_WINDOW * trainer.args.eval_batch_size
         options = replace(self._options, step=step, keep=kept_names(keep), wants_loss=wants_loss, loss=loss)
         alone = trainer.args.world_size == 1
-        if is_zero_3 and not alone and (step is not self._step or self._generates or not steps_are_alike(trainer)):
-            warn("under ZeRO-3 all ranks must run the same modules, so here each of them runs every row.")
+        if gathers and not alone and (step is not self._step or self._generates or not steps_are_alike(trainer)):
+            warn(f"under {gathers} all ranks must run the same modules, so here each of them runs every row.")
             alone = True
         lockstep = Lockstep(Ranks(alone=alone))
-        options = replace(options, share=False) if is_zero_3 else options
-        together = stepping_together(trainer, step, lockstep) if is_zero_3 and not alone else nullcontext()
+        options = replace(options, share=False) if gathers else options
+        together = stepping_together(trainer, step, lockstep) if gathers and not alone else nullcontext()
         sink = InMemory(Metrics(None), relay or Keeper(DEFAULT_MEMORY_LIMIT), lockstep, passes_rows_on=bool(relay))
         # Autocast here tells the check how much rounding to expect.
-        with lockstep.guard(), trainer.accelerator.autocast(), together, suppress(NeedsBatchesError):
+        weights = whole_weights(trainer.model) if isinstance(step, TrainerGenerate) else nullcontext()
+        with lockstep.guard(), trainer.accelerator.autocast(), together, weights, suppress(NeedsBatchesError):
             rows = self._data.narrowed(options.lengths, self._carried)
             return Run(trainer.model, rows, collator, options, lockstep, window).complete(sink, progress)
         raise NotByRowsError(str(CoupledLossError()))  # Without the advice on options that a trainer does not have.

@@ -41,11 +41,12 @@ def shares_rows_between_ranks(trainer: Any) -> bool:
     return getattr(config, "non_data_parallel_size", 1) > 1 or (getattr(trainer.model, "tp_size", None) or 1) > 1
 
 
+def uses_fsdp1(trainer: Any) -> bool:
+    return bool(trainer.is_fsdp_enabled) and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2
+
+
 def needs_equal_steps(trainer: Any) -> str | None:
     """The name of a set-up under which only the stock loop can run the model."""
-    state = trainer.accelerator.state
-    if trainer.is_fsdp_enabled and getattr(state.fsdp_plugin, "fsdp_version", 1) != 2:
-        return "FSDP1"
     if trainer.args.device.type == "xla":
         return "XLA"
     return "tensor or context parallelism" if shares_rows_between_ranks(trainer) else None

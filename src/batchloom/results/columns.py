@@ -93,7 +93,7 @@ class _MappedTensors(StoredCells):
         return Ragged(codec.from_bytes(flat, self._dtype), Layout(self._shapes[positions]))
 
     def row_bytes(self) -> Ints:
-        return (self._offsets[1:] - self._offsets[:-1]) * int(self._values.itemsize)
+        return np.asarray(np.diff(self._offsets) * self._values.itemsize, np.int64)
 
 
 class _MappedObjects(StoredCells):

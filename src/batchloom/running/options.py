@@ -30,6 +30,7 @@ class Options:
         may_compare: Whether each row's loss and hashes of its fields are set aside, for `by` and `compare`.
         takes_axes: Whether the caller can declare `axes`. If not, an axis that follows no input makes rows run alone.
         has_own_batches: Whether the caller has chosen batches, which a loss that depends on the batch can keep.
+        steps_together: Whether the caller makes all ranks take equally many steps, as FSDP1 and ZeRO-3 need.
     """
 
     keep: tuple[str, ...] | None = ()
@@ -45,6 +46,7 @@ class Options:
     axes: Declared | None = None
     takes_axes: bool = True
     has_own_batches: bool = False
+    steps_together: bool = False
     check: bool = True
     share: bool | None = None
     context: int | None = None

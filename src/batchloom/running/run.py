@@ -122,7 +122,7 @@ class Run:
         options, lockstep = self._options, self._lockstep
         check_lengths(options.lengths, source := open_source(data))
         source, sharded = find_sharing(source, options.sharded, lockstep)
-        shards = fsdp_modules(model)
+        shards = [] if options.steps_together else fsdp_modules(model)
         if shards and (options.device is not None or options.dtype is not None):
             raise BatchError(
                 "an FSDP model runs where it is sharded, in its own precision. Leave out device= and dtype=."

@@ -1,20 +1,30 @@
-"""Evaluating under DeepSpeed's ZeRO-3, where every pass of the model gathers its weights from all ranks."""
+"""Evaluating under FSDP1 or DeepSpeed's ZeRO-3, where every pass of the model gathers its weights from all ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from batchloom.core.adapters import swapped
 from batchloom.distributed.lockstep import Lockstep
+from batchloom.distributed.models import is_fsdp1
 from batchloom.hf.steps import TrainerStep
+from batchloom.hf.subclasses import uses_fsdp1
 
 
-def uses_zero_3(trainer: Any) -> bool:
-    return bool(trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
+def gathering_set_up(trainer: Any) -> str | None:
+    """The name of the one in use, if any."""
+    if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+        return "ZeRO-3"
+    return "FSDP1" if uses_fsdp1(trainer) else None
+
+
+def whole_weights(model: Any) -> AbstractContextManager[Any]:
+    """`generate` goes around FSDP1's outermost wrapper, so the weights that this one holds are gathered beforehand."""
+    return type(model).summon_full_params(model, recurse=False, writeback=False) if is_fsdp1(model) else nullcontext()
 
 
 def steps_are_alike(trainer: Any) -> bool:
