@@ -66,5 +66,5 @@ bench: .venv/installed
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet torch==2.13.0
 	$(@D)/bin/python -m pip install --quiet --requirement $< --editable '.[datasets,accelerate,lightning]' \
-		pytest pytest-timeout pytest-xdist
+		peft pytest pytest-timeout pytest-xdist
 	touch $@

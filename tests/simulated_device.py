@@ -33,8 +33,13 @@ _ONLY_LOOK = (Tensor.data.__set__, Tensor.view_as, Tensor.expand_as, torch._has_
 _MOVES = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as)
 
 
+def _storage(tensor):
+    """transformers 4 makes its masks under `vmap`, whose tensors wrap the real ones."""
+    return getattr(torch.func, "debug_unwrap", lambda own: own)(tensor).untyped_storage()
+
+
 def _place(tensor):
-    return getattr(tensor.untyped_storage(), "place", "cpu")
+    return getattr(_storage(tensor), "place", "cpu")
 
 
 def _tensors(values):
@@ -123,7 +128,7 @@ class Device(TorchFunctionMode):
                 raise RuntimeError(_DEAD)
             if self.device.type == "mps" and tensor.dtype == torch.float64:
                 raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
-            tensor.untyped_storage().place = "device"
+            _storage(tensor).place = "device"
         return tensor
 
     def _move(self, function, tensor, *args, **options):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torchmetrics
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
 import batchloom as bl
 from batchloom.distributed.models import without_ddp
@@ -227,12 +227,17 @@ def test_a_ddp_model_runs_with_rank_0s_buffers_and_trains_on():
     assert first == second
 
 
-def sharded_model(family, size, **options):
+def sharded_model(family, size, as_trainer=False, **options):
     model = tiny(family, "ForSeq2SeqLM" if family == "t5" else "ForCausalLM")
     mesh = init_device_mesh("cpu", (size,))
     for module in [module for module in model.modules() if type(module).__name__.endswith(("Block", "DecoderLayer"))]:
         fully_shard(module, mesh=mesh, **options)
-    return fully_shard(model, mesh=mesh, **options)
+    if as_trainer:  # It shards the last norm and the head as one, and makes `generate` gather the root.
+        fully_shard([model.model.norm, model.lm_head], mesh=mesh, reshard_after_forward=False)
+    fully_shard(model, mesh=mesh, **options)
+    if as_trainer:
+        register_fsdp_forward_method(model, "generate")
+    return model
 
 
 def under_fsdp(_, size, family, options, number):
@@ -244,6 +249,7 @@ def under_fsdp(_, size, family, options, number):
     collator = bl.Collator(objective=bl.Seq2Seq() if family == "t5" else bl.CausalLM())
     for run in (
         {"step": bl.Generate(5, eos_token_id=list(range(2, 60, 4))), "keep": ["sequences"]},
+        {"step": bl.Generate(2, num_beams=2), "keep": ["sequences"]},
         {"keep": ["token_log_probs"]},
     ):
         found = bl.evaluate(model, rows, collator, max_tokens=30, **run)
@@ -276,6 +282,11 @@ def under_fsdp(_, size, family, options, number):
 @pytest.mark.parametrize("family", ["llama", "t5"])
 def test_an_fsdp_model_scores_generates_names_a_bad_row_and_trains_on(size, number, options, family):
     assert on_ranks(size, under_fsdp, size, family, options, number) == [number] * size
+
+
+@pytest.mark.parametrize("number", [1, 9])
+def test_so_does_one_that_is_sharded_as_the_trainer_does_it(number):
+    assert on_ranks(2, under_fsdp, 2, "llama", {"as_trainer": True}, number) == [number] * 2
 
 
 def to_folder(rank, size, out, form, limit):

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from inspect import ismethod
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
 from batchloom.distributed.lockstep import Lockstep
 
@@ -78,13 +81,27 @@ class ShardedWeights:
             if self._is_sharded(index):
                 self._lockstep.need(index)
 
+    def _ensuring(self, index: int, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._ensure(index)
+            return method(*args, **kwargs)
+
+        return call
+
+    def _reshard(self, index: int) -> None:
+        """FSDP may ignore `reshard` in the middle of a pass, so an empty one ends that first. It takes no collective."""
+        if not self._is_sharded(index):
+            self._pass_emptily([self._modules[index]])
+        self._modules[index].reshard()
+
     def _serve(self, needs: list[int], own: int | None) -> None:
         for index in needs:
             stays = index == own or not self._is_sharded(index)
-            self._modules[index].reshard()  # `unshard` skips its collective if the module is gathered already.
+            self._reshard(index)  # `unshard` skips its collective if the module is gathered already.
             self._modules[index].unshard()
             if not stays:
-                self._modules[index].reshard()
+                self._reshard(index)
 
     @contextlib.contextmanager
     def gathered_on_demand(self) -> Iterator[None]:
@@ -93,32 +110,36 @@ class ShardedWeights:
             return
         self._lockstep.serve_needs(len(self._modules), self._serve)
         with contextlib.ExitStack() as stack:
-            self._pass_emptily()
+            self._pass_emptily(self._modules)
             for index, module in enumerate(self._modules):
-                stack.callback(module.reshard)
+                stack.callback(self._reshard, index)
                 # `generate` calls an encoder directly, which may use the root's embeddings.
                 for part in [module, *(module.children() if index == 0 else ())]:
                     hook = part.register_forward_pre_hook(lambda *_, index=index: self._ensure(index), prepend=True)
                     stack.callback(hook.remove)
+                # After `register_fsdp_forward_method`, a method such as `generate` gathers the weights too.
+                own = {name: self._ensuring(index, value) for name, value in vars(module).items() if ismethod(value)}
+                stack.enter_context(swapped(module, **own))
             try:
                 yield
                 self._lockstep.serve_needs(0, None)
             except BaseException:
                 getattr(self._modules[0], "reset_iter_state", lambda: None)()
                 raise
-        self._pass_emptily()
+        self._pass_emptily(self._modules)
         for module in self._modules:
             module.reshard()
 
-    def _pass_emptily(self) -> None:
-        """An empty forward pass of each module, on all ranks alike.
+    @staticmethod
+    def _pass_emptily(modules: Iterable[Any]) -> None:
+        """An empty forward pass of each module.
 
         Before the work, it sets FSDP up from the root, and a module that keeps its weights afterwards will never have
         to be asked for. After the work, it gives every rank the same last module, which the next backward prefetches.
         """
         from torch.distributed.fsdp import register_fsdp_forward_method
 
-        for module in self._modules:
+        for module in modules:
             module.batchloom_empty_pass = lambda: None
             register_fsdp_forward_method(module, "batchloom_empty_pass")
             module.batchloom_empty_pass()
