@@ -43,3 +43,15 @@ def test_unpadded_values_hold_no_reference_to_the_padded_tensor(lengths):
 def test_a_fill_that_the_dtype_would_change_is_refused(dtype, fill):
     with pytest.raises(BatchError, match="cannot hold"):
         ragged_of([torch.ones(1, dtype=dtype), torch.ones(2, dtype=dtype)]).pad(fill)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex128])
+@pytest.mark.parametrize("number", [0, 1, 2, 900])
+def test_taken_rows_are_a_copy_of_those_rows(dtype, number):
+    rng = np.random.default_rng(number)
+    rows = [torch.from_numpy(rng.integers(3, size=length)).to(dtype) for length in rng.integers(4, size=600)]
+    ragged, indices = Ragged(torch.cat(rows), Layout(np.array([row.shape for row in rows]))), rng.choice(600, number)
+    taken = ragged.take(indices)
+    assert (taken.values.dtype, taken.tolist()) == (dtype, [rows[index].tolist() for index in indices])
+    taken.values.zero_()
+    assert torch.equal(ragged.values, torch.cat(rows))

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Array = NDArray[Any]
-# From this many values a row, a slice for each row beats an index for each value.
-_SLICED_FROM = 128
+# Arrow's `take` needs all of a column's offsets in bytes. For fewer than one row in so many, slices cost less.
+_SLICED_BELOW = 256
 
 
 def offsets_of(lengths: Ints) -> Ints:
@@ -32,10 +33,12 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 def take_spans(flat: Array, offsets: Ints, indices: Ints) -> Array:
     """A copy of `flat[offsets[i] : offsets[i + 1]]` for each of the indices, joined."""
-    starts, stops = offsets[indices], offsets[indices + 1]
-    if (stops - starts).sum() > _SLICED_FROM * len(indices):
-        return np.concatenate([flat[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
-    return flat[ranges(starts, stops - starts)]
+    if len(indices) * _SLICED_BELOW < len(offsets) or not len(flat):
+        spans = map(slice, offsets[indices].tolist(), offsets[indices + 1].tolist())
+        return np.concatenate([flat[:0], *map(flat.__getitem__, spans)])
+    buffers = [None, pa.py_buffer(offsets * flat.itemsize), pa.py_buffer(np.ascontiguousarray(flat))]
+    taken = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(indices)
+    return np.frombuffer(taken.buffers()[2], flat.dtype)
 
 
 def windows_of(flat: Array, width: int) -> Array:

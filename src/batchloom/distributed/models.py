@@ -90,7 +90,7 @@ class ShardedWeights:
         return call
 
     def _reshard(self, index: int) -> None:
-        """FSDP may ignore `reshard` in the middle of a pass, so an empty one ends that first. It takes no collective."""
+        """FSDP may ignore `reshard` during a pass, so an empty pass, which needs no collective, ends that first."""
         if not self._is_sharded(index):
             self._pass_emptily([self._modules[index]])
         self._modules[index].reshard()
