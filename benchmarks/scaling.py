@@ -86,15 +86,24 @@ def calls(number, folder):
     }
 
 
-def cost(call):
-    """The least seconds of three, and the peak growth of the first."""
-    seconds, before, peak = [], forget_peak(), None
-    for _ in range(3):
+def peak_of(call):
+    before = forget_peak()
+    call()
+    return max(mebibytes("VmHWM") - before, FEWEST_MEBIBYTES)
+
+
+def seconds_of(few, many):
+    """A call's least time in three turns. The smaller is timed ten times over, with all its results kept.
+
+    One short call would often slip between the garbage collections and other programs' work that a long one meets.
+    """
+    seconds = {few: [], many: []}
+    for call, times in [(few, 10), (many, 1)] * 3:
         started = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - started)
-        peak = peak or max(mebibytes("VmHWM") - before, FEWEST_MEBIBYTES)
-    return min(seconds), peak
+        kept = [call() for _ in range(times)]
+        seconds[call].append((time.perf_counter() - started) / times)
+        del kept
+    return min(seconds[few]), min(seconds[many])
 
 
 def main():
@@ -105,6 +114,7 @@ def main():
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         few, many = calls(ROWS, Path(first)), calls(10 * ROWS, Path(second))
         for name in few:
-            (seconds, peak), (more_seconds, higher_peak) = cost(few[name]), cost(many[name])
+            peak, higher_peak = peak_of(few[name]), peak_of(many[name])
+            seconds, more_seconds = seconds_of(few[name], many[name])
             report(f"{name}: time ({more_seconds:.3f} s)", more_seconds / seconds, at_most=MOST_GROWTH)
             report(f"{name}: memory ({higher_peak:.0f} MiB)", higher_peak / peak, at_most=MOST_GROWTH)

@@ -12,7 +12,7 @@ import torch
 
 from batchloom.core import codec
 from batchloom.core.layout import Ints, Layout, offsets_of, take_spans
-from batchloom.core.ragged import Ragged, as_numpy
+from batchloom.core.ragged import Ragged, as_numpy, as_tensor
 from batchloom.core.tree import Path, name_of, path_from_json, path_to_json
 from batchloom.results.chunk import Cells, StoredCells
 from batchloom.results.soundness import damage_in
@@ -90,7 +90,8 @@ class _MappedTensors(StoredCells):
 
     def take(self, positions: Ints) -> Ragged:
         flat = take_spans(self._values, self._offsets, positions)
-        return Ragged(codec.from_bytes(flat, self._dtype), Layout(self._shapes[positions]))
+        values = as_tensor(flat, self._dtype) if len(flat) else torch.zeros(0, dtype=self._dtype)
+        return Ragged(values, Layout(self._shapes[positions]))
 
     def row_bytes(self) -> Ints:
         return np.asarray(np.diff(self._offsets) * self._values.itemsize, np.int64)

@@ -45,7 +45,8 @@ def as_list(cells: Cells) -> list[Any]:
 
 def places_by_value(numbers: Ints) -> list[Ints]:
     """For each distinct number in ascending order, the places that have it."""
-    order = numbers.argsort(kind="stable")
+    narrowest = np.min_scalar_type(-1 - int(np.abs(numbers).max(initial=0)))  # NumPy sorts short types in linear time.
+    order = numbers.astype(narrowest).argsort(kind="stable")
     return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
 
 
