@@ -312,9 +312,12 @@ class DecodeExecutor:
             scores = torch.cat([own.processors(seen, row) for own, seen, row in rows])
         if not live[0].new:
             live[0].prompt.evidence = float(scores.max() - logits.logsumexp(1))
-        if self._sampler is not None:
-            scores = self._sampler.noisy(scores, [own.generator for own in live])  # type: ignore[misc]
-        best, chosen = scores.max(1)
+        if self._sampler is None:
+            best, chosen = scores.max(1)
+        else:
+            tokens, scores = self._sampler.noisy(scores, [own.generator for own in live])  # type: ignore[misc]
+            best, places = scores.max(1)
+            chosen = tokens.gather(1, places[:, None])[:, 0]
         if best.isnan().any():  # A mask does not hold NaN back, so it may have come from another row.
             raise NotSharedError("a logit is NaN")
         if self._step.wants_log_probs:

@@ -47,20 +47,29 @@ class Sampler:
                 self._warpers[name] = getattr(transformers, kind)(type(neutral)(value))
         self.greedy_options = dict.fromkeys(self._warpers) | {"do_sample": False}
 
-    def noisy(self, scores: torch.Tensor, generators: Sequence[torch.Generator]) -> torch.Tensor:
-        waits = torch.empty_like(scores, dtype=torch.float32)
-        for row, generator in zip(waits, generators, strict=True):
-            row.exponential_(generator=generator)
-        left = None
-        for name, warper in self._warpers.items():
+    def noisy(self, scores: torch.Tensor, generators: Sequence[torch.Generator]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids of the tokens that each row may draw, in ascending order, and their scores with the noise."""
+        ids, left = self._warped(scores)
+        # A whole vocabulary of draws for each row, so that a token's noise does not depend on which others are left.
+        waits, drawn = scores.new_empty(scores.shape[1], dtype=torch.float32), torch.empty_like(left).float()
+        for own, row, generator in zip(ids, drawn, generators, strict=True):
+            torch.index_select(waits.exponential_(generator=generator), 0, own, out=row)
+        return ids, left - drawn.clamp_(min=1e-30).log_()
+
+    def _warped(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """With `top_k`, the warpers get only the likeliest tokens, unless a tie for the last place reaches past those."""
+        if (top_k := self._warpers.get("top_k")) is not None and 2 * top_k.top_k < scores.shape[1]:
+            ids = scores.topk(2 * top_k.top_k, sorted=False).indices.sort().values
+            left = scores.gather(1, ids)
+            for name, warper in self._warpers.items():
+                left = warper(None, left)
+                if name == "top_k" and not (left == -torch.inf).any(1).all():
+                    break
+            else:
+                return ids, left
+        for warper in self._warpers.values():
             scores = warper(None, scores)
-            if name == "top_k":  # Later warpers sort their input, so give them only the tokens that are left.
-                left = scores.topk(int((scores != -torch.inf).sum(1).max().clamp(min=1))).indices.sort().values
-                scores = scores.gather(1, left)
-        if left is None:
-            return scores - waits.clamp_(min=1e-30).log_()
-        scores = scores - waits.gather(1, left).clamp_(min=1e-30).log_()
-        return waits.fill_(-torch.inf).scatter_(1, left, scores.float())
+        return torch.arange(scores.shape[1], device=scores.device).expand_as(scores), scores
 
     def processor(self, seeds: Sequence[int]) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
         """A logits processor for one call of `generate`."""
@@ -68,6 +77,7 @@ class Sampler:
 
         def process(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             generators[:] = generators or [torch.Generator(scores.device).manual_seed(seed) for seed in seeds]
-            return self.noisy(scores, generators)
+            ids, noisy = self.noisy(scores, generators)
+            return noisy.new_full(scores.shape, -torch.inf).scatter_(1, ids, noisy)
 
         return process
