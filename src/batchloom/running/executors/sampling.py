@@ -57,7 +57,7 @@ class Sampler:
         return ids, left - drawn.clamp_(min=1e-30).log_()
 
     def _warped(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """With `top_k`, the warpers get only the likeliest tokens, unless a tie for the last place reaches past those."""
+        """With `top_k`, the warpers get only the likeliest tokens, unless a tie for last place reaches past them."""
         if (top_k := self._warpers.get("top_k")) is not None and 2 * top_k.top_k < scores.shape[1]:
             ids = scores.topk(2 * top_k.top_k, sorted=False).indices.sort().values
             left = scores.gather(1, ids)
