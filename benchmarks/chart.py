@@ -20,7 +20,7 @@ def _text(x, y, words, anchor="start"):
 
 def chart():
     summary = (DOCS / "benchmarks.md").read_text().partition("## Summary")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| ([^|]+) \| ([\d.]+)x[^|]*\| ([\d.]+)x", summary, re.MULTILINE)
+    rows = re.findall(r"^\| ([^|]+) \| (?:([\d.]+)x )?\| ([\d.]+)x", summary, re.MULTILINE)
     bottom = _TOP + _ROW * len(rows)
     parts = [f'<rect width="{_WIDTH}" height="{bottom + 44}" fill="#fff"/>']
     for tick in (1, 2, 5, 10, 20, 50, 100):
@@ -34,6 +34,8 @@ def chart():
         top = _TOP + _ROW * number
         parts.append(_text(_LEFT - 10, top + 17, work.replace("`", ""), "end"))
         for place, (ratio, (_, colour)) in enumerate(zip(ratios, _SERIES, strict=True)):
+            if not ratio:
+                continue
             left, right, y = *sorted((_LEFT, _x(float(ratio)))), top + 14 * place
             parts.append(f'<rect x="{left:.0f}" y="{y}" width="{right - left:.0f}" height="12" fill="{colour}"/>')
             parts.append(_text(right + 5, y + 10, f"{ratio}x"))
