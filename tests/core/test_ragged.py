@@ -47,9 +47,10 @@ def test_a_fill_that_the_dtype_would_change_is_refused(dtype, fill):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.int64, torch.complex128])
 @pytest.mark.parametrize("number", [0, 1, 2, 900])
-def test_taken_rows_are_a_copy_of_those_rows(dtype, number):
+@pytest.mark.parametrize("size", [4, 600], ids=["short rows", "long rows"])
+def test_taken_rows_are_a_copy_of_those_rows(dtype, number, size):
     rng = np.random.default_rng(number)
-    rows = [torch.from_numpy(rng.integers(3, size=length)).to(dtype) for length in rng.integers(4, size=600)]
+    rows = [torch.from_numpy(rng.integers(3, size=length)).to(dtype) for length in rng.integers(size, size=600)]
     ragged, indices = Ragged(torch.cat(rows), Layout(np.array([row.shape for row in rows]))), rng.choice(600, number)
     taken = ragged.take(indices)
     assert (taken.values.dtype, taken.tolist()) == (dtype, [rows[index].tolist() for index in indices])

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Array = NDArray[Any]
-# Arrow's `take` needs all of a column's offsets in bytes. For fewer than one row in so many, slices cost less.
-_SLICED_BELOW = 256
+# From this many values a row, a slice for each row beats an index for each value.
+_SLICED_FROM = 128
+# Arrow's `take` is the quickest, but needs all of a column's offsets in bytes. That pays from one row in so many.
+_ARROW_FROM_ONE_IN = 16
 
 
 def offsets_of(lengths: Ints) -> Ints:
@@ -33,12 +35,14 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
 
 def take_spans(flat: Array, offsets: Ints, indices: Ints) -> Array:
     """A copy of `flat[offsets[i] : offsets[i + 1]]` for each of the indices, joined."""
-    if len(indices) * _SLICED_BELOW < len(offsets) or not len(flat):
-        spans = map(slice, offsets[indices].tolist(), offsets[indices + 1].tolist())
-        return np.concatenate([flat[:0], *map(flat.__getitem__, spans)])
-    buffers = [None, pa.py_buffer(offsets * flat.itemsize), pa.py_buffer(np.ascontiguousarray(flat))]
-    taken = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(indices)
-    return np.frombuffer(taken.buffers()[2], flat.dtype)
+    if len(flat) and len(indices) * _ARROW_FROM_ONE_IN >= len(offsets):
+        buffers = [None, pa.py_buffer(offsets * flat.itemsize), pa.py_buffer(np.ascontiguousarray(flat))]
+        taken = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers).take(indices)
+        return np.frombuffer(taken.buffers()[2], flat.dtype)
+    starts, stops = offsets[indices], offsets[indices + 1]
+    if (stops - starts).sum() > _SLICED_FROM * len(indices):
+        return np.concatenate([flat[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)])
+    return flat[ranges(starts, stops - starts)]
 
 
 def windows_of(flat: Array, width: int) -> Array:
