@@ -51,7 +51,8 @@ class Sampler:
         """The ids of the tokens that each row may draw, in ascending order, and their scores with the noise."""
         ids, left = self._warped(scores)
         # A whole vocabulary of draws for each row, so that a token's noise does not depend on which others are left.
-        waits, drawn = scores.new_empty(scores.shape[1], dtype=torch.float32), torch.empty_like(left).float()
+        drawn = torch.empty_like(left, dtype=torch.float32)
+        waits = drawn.new_empty(scores.shape[1])
         for own, row, generator in zip(ids, drawn, generators, strict=True):
             torch.index_select(waits.exponential_(generator=generator), 0, own, out=row)
         return ids, left - drawn.clamp_(min=1e-30).log_()
