@@ -16,7 +16,6 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.names import COMPLETION, IDS, MASK
 from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.objectives.choices import Choices
-from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError, require_positive, warn
 from batchloom.core.layout import Array
 from batchloom.core.model import ModelInfo
@@ -324,7 +323,5 @@ class _WithStockStops(_GenerateUntil):
 
     until: list[str]
 
-    def _generate(self, model: Any, info: ModelInfo, batch: Batch, row_ids: list[int], seeds: list[int]) -> Any:
-        stops = stop_sequences_criteria(self.tokenizer, self.until, batch[IDS].shape[1], 1)
-        with swapped(self, options=self.options | {"stopping_criteria": stops}):
-            return super()._generate(model, info, batch, row_ids, seeds)
+    def options_for(self, batch: Batch) -> dict[str, Any]:
+        return {"stopping_criteria": stop_sequences_criteria(self.tokenizer, self.until, batch[IDS].shape[1], 1)}

@@ -332,3 +332,13 @@ def test_a_bad_row_is_named():
     rows = [*ROWS[:3], {"input_ids": [5, VOCAB]}]
     with pytest.raises(bl.BatchError, match="dataset row 3"):
         run(generator(), rows, bl.Generate(4))
+
+
+def test_a_subclass_that_changes_the_outputs_is_called():
+    class Reversed(bl.Generate):
+        def __call__(self, model, batch):
+            return {"sequences": [own.flip(0) for own in super().__call__(model, batch)["sequences"]]}
+
+    model = generator()
+    results = run(model, ROWS, Reversed(12), ["sequences"], batch_size=4)
+    assert plain(results.column("sequences")) == [alone(model, row)[::-1] for row in ROWS]

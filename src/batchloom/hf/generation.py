@@ -15,10 +15,12 @@ from batchloom.batching.batch import Batch
 from batchloom.batching.names import IDS, LABELS, MASK
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError
-from batchloom.core.model import config_value, unwrap
+from batchloom.core.model import config_value
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, PREDICTIONS
 from batchloom.running.executors.completions import Completion
-from batchloom.running.executors.generate import Generate, holds_the_answer
+from batchloom.running.executors.generate import Generate
+from batchloom.running.executors.generation_options import generator_of
+from batchloom.running.executors.stock_generate import holds_the_answer
 from batchloom.running.scoring.loss import LOSS_NAMES
 
 # What transformers generates where no length is set.
@@ -70,7 +72,7 @@ class TrainerGenerate(Generate):
             return super().complete(model, batch)
         prompts = self._prompts(model, batch)
         # `max_length` counts the prompt, so only rows of one length have the same room.
-        lengths, generator = np.array(list(map(len, prompts))), model if hasattr(model, "generate") else unwrap(model)
+        lengths, generator = np.array(list(map(len, prompts))), generator_of(model)
         sequences: list[Any] = [None] * len(prompts)
         generate = generator.generate
 

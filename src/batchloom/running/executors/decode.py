@@ -21,7 +21,7 @@ from batchloom.running.executors.completions import Completion
 from batchloom.running.executors.cover import Cover
 from batchloom.running.executors.device import is_out_of_memory
 from batchloom.running.executors.forward import LOGIT_COLUMNS
-from batchloom.running.executors.generate import GenerateExecutor
+from batchloom.running.executors.generate import Generate, GenerateExecutor
 from batchloom.running.executors.model_call import refuse_unknown_ids
 from batchloom.running.executors.sampling import sample_seed
 from batchloom.running.executors.tree_model import Past, TreeModel, why_no_trees
@@ -76,7 +76,9 @@ class Sequence:
 
 
 def why_not_decoded(executor: GenerateExecutor) -> str | None:
-    return why_no_trees(executor.model) or executor.generate.why_stock_only(executor.model)
+    if type(executor.generate).__call__ is not Generate.__call__:
+        return "the step has a __call__ of its own"
+    return why_no_trees(executor.model) or executor.stock.options.why_stock_only(executor.model)
 
 
 class DecodeExecutor:
@@ -88,8 +90,8 @@ class DecodeExecutor:
         self._plain, self._model, self._step, options = plain, plain.model, plain.generate, plain.options
         self._device, self._head = plain.transfer.device, Head(plain.model, False)
         self._trees = TreeModel(plain.model, plain.transfer, self._head, options.max_tokens)
-        self._samples = self._step.sample_count(plain.model.model)
-        self._sampler, self._stops = self._step.sampler(plain.model.model), self._step.stops(plain.model.model)
+        self._options = own = plain.stock.options
+        self._samples, self._sampler, self._stops = own.sample_count, own.sampler, own.stops
         self._has_processors = True
         usual = None if options.batch_size else _CPU_TOKENS if self._device.type == "cpu" else _GPU_TOKENS
         self._most_tokens = options.max_tokens or usual
@@ -108,7 +110,7 @@ class DecodeExecutor:
         return np.array([0 < len(own.tokens) < len(own.tokens) + own.most <= limit for own in prompts])
 
     def _prompts(self, batch: PreparedBatch) -> list[Prompt] | None:
-        inputs = self._step.inputs(self._model, batch.batch)
+        inputs = self._plain.stock.inputs(batch.batch)
         ids, mask, placed = inputs.pop(IDS, None), inputs.pop(MASK, None), batch.axes.placements.get((IDS,))
         if (
             inputs
@@ -273,10 +275,15 @@ class DecodeExecutor:
             first = last
 
     def _processors(self, prompt: Prompt) -> Any:
-        """Whether there are any does not depend on the row, and asking takes milliseconds."""
-        if not self._has_processors:
+        """The logits processors that `generate` would make for this prompt alone, less those of sampling."""
+        if not self._has_processors:  # That does not depend on the row, and asking takes milliseconds.
             return None
-        processors = self._step.processors(self._model, torch.from_numpy(prompt.tokens).to(self._device))
+        ids = torch.from_numpy(prompt.tokens)[None].to(self._device)
+        options = self._options.for_generate(self._model, prompt.most) | {
+            "custom_generate": lambda *_, logits_processor, **__: logits_processor,
+            "cache_implementation": None,
+        }
+        processors = self._model.inner.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
         self._has_processors = bool(processors)
         return processors
 
@@ -320,7 +327,7 @@ class DecodeExecutor:
             chosen = tokens.gather(1, places[:, None])[:, 0]
         if best.isnan().any():  # A mask does not hold NaN back, so it may have come from another row.
             raise NotSharedError("a logit is NaN")
-        if self._step.wants_log_probs:
+        if self._plain.stock.wants_log_probs:
             found = logits.gather(1, chosen[:, None])[:, 0] - logits.logsumexp(1)
             for sequence, log_prob in zip(live, found.tolist(), strict=True):
                 sequence.log_probs.append(log_prob)
