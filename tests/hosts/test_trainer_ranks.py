@@ -1,5 +1,6 @@
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -45,6 +46,29 @@ def test_both_ranks_get_every_row_once_in_order(count, batch_metrics):
         assert_close(torch.from_numpy(predictions), torch.cat([alone(model, row).logits for row in rows]))
         assert metrics["test_loss"] == pytest.approx(loss_alone(model, rows), rel=1e-6)
         assert metrics["test_ids"] == [f"r{n}" for n in range(count)]
+
+
+def _as_on_xla(case, count):
+    make, rows, collator, _ = CASES[case]
+    trainer = Trainer(make(), arguments(per_device_eval_batch_size=4), collator)
+    with mock.patch("batchloom.hf.trainer.uses_xla"), pytest.warns(bl.BatchWarning, match="one row at a time"):
+        return trainer.evaluate(rows[:count])["eval_loss"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_way_taken_on_xla_gives_the_loss_of_the_rows_alone(case):
+    make, rows, _, shift = CASES[case]
+    losses = [_as_on_xla(case, 7), *on_two(_as_on_xla, case, 7)]
+    assert losses == pytest.approx([loss_alone(make(), rows[:7], shift)] * 3, rel=1e-5)
+
+
+def test_on_xla_the_collator_still_gets_the_columns_that_it_reads():
+    make, _, collator, _ = CASES["causal"]
+    rows = [{"input_ids": [5, 6, 7, 8, 9][:n], "completion_mask": [0, 0, 1, 1, 1][:n]} for n in (3, 5, 4)]
+    with mock.patch("batchloom.hf.trainer.uses_xla"), pytest.warns(bl.BatchWarning, match="one row at a time"):
+        loss = Trainer(make(), arguments(), collator).evaluate(rows)["eval_loss"]
+    labelled = [{"input_ids": row["input_ids"], "labels": [-100, -100, *row["input_ids"][2:]]} for row in rows]
+    assert loss == pytest.approx(loss_alone(make(), labelled, 1), rel=1e-5)
 
 
 def _generate():

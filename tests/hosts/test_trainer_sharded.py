@@ -1,4 +1,4 @@
-"""`batchloom.hf.Trainer` under DeepSpeed and FSDP, on two CPU ranks. torchrun runs this file as their program."""
+"""`batchloom.hf.Trainer` under DeepSpeed, FSDP and tensor parallelism, on two CPU ranks. torchrun runs this file."""
 
 import copy
 import json
@@ -131,8 +131,30 @@ def train_in_a_plain_loop(set_up, folder):
     engine.save_16bit_model(folder, "plain.pt")
 
 
+class OwnStep(Trainer):
+    def prediction_step(self, *args, **options):
+        return super().prediction_step(*args, **options)
+
+
+def evaluate_in_tensor_parallel(_, folder):
+    options = arguments(folder, tf.Seq2SeqTrainingArguments, use_cpu=False, per_device_eval_batch_size=4)
+    model = tf.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
+    assert any(hasattr(weight, "full_tensor") for weight in model.parameters())
+    trainer = Seq2SeqTrainer(model, options, COLLATOR, keep="loss")
+    found = {"all": trainer.evaluate(ROWS)["eval_loss"], "each": list(map(float, trainer.results.column("loss")))}
+    found["own step"] = OwnStep(model, options, COLLATOR).evaluate(ROWS)["eval_loss"]
+    options.predict_with_generate = True
+    found["new"] = [own.tolist() for own in trainer.predict(ROWS[:5], max_new_tokens=3).results.column("sequences")]
+    Path(folder, f"{options.process_index}.json").write_text(json.dumps(found))
+
+
+def generated_alone(model):
+    prompts = [row["input_ids"] for row in ROWS[:5]]
+    return [model.generate(torch.tensor([ids]), max_new_tokens=3)[0, len(ids) :].tolist() for ids in prompts]
+
+
 def launch(program, set_up, folder):
-    if "deepspeed" in SET_UPS[set_up]:
+    if set_up.startswith("ZeRO"):
         pytest.importorskip("deepspeed")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     command = [*torchrun, "-m", "tests.hosts.test_trainer_sharded", program.__name__, set_up, folder]
@@ -167,8 +189,7 @@ def test_a_step_an_evaluation_and_generation_equal_those_of_the_rows_alone(set_u
     launch(train_and_evaluate, set_up, tmp_path)
     (model := make()).load_state_dict(torch.load(tmp_path / "trained.pt"))
     assert_close(weights(model), after_one_step(without_dropout(make()), ROWS, SHIFT))
-    each, prompts = [loss_alone(model, [row], SHIFT) for row in ROWS], [row["input_ids"] for row in ROWS[:5]]
-    new = [model.generate(torch.tensor([ids]), max_new_tokens=3)[0, len(ids) :].tolist() for ids in prompts]
+    each, new = [loss_alone(model, [row], SHIFT) for row in ROWS], generated_alone(model)
     for rank in range(2):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
         assert [found["one"], *found["each"]] == pytest.approx([each[0], *each], rel=1e-5)
@@ -176,6 +197,16 @@ def test_a_step_an_evaluation_and_generation_equal_those_of_the_rows_alone(set_u
         assert found["new"] == new
         if "FSDP" in set_up:  # Without training, DeepSpeed runs at stage 3 only.
             assert found["untrained"] == pytest.approx(loss_alone(make(), ROWS, SHIFT), rel=1e-5)
+
+
+def test_so_do_an_evaluation_and_generation_under_tensor_parallelism(tmp_path):
+    (model := tiny("llama", "ForCausalLM", num_key_value_heads=2)).save_pretrained(tmp_path)
+    launch(evaluate_in_tensor_parallel, "tensor parallelism", tmp_path)
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert [found["all"], found["own step"]] == pytest.approx([loss_alone(model, ROWS, SHIFT)] * 2, rel=1e-5)
+        assert found["each"] == pytest.approx([loss_alone(model, [row], SHIFT) for row in ROWS], rel=1e-5)
+        assert found["new"] == generated_alone(model)
 
 
 if __name__ == "__main__":

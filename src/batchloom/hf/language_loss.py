@@ -12,7 +12,7 @@ from batchloom.batching.objectives.causal import CausalLM
 from batchloom.batching.objectives.choices import Choices
 from batchloom.core.errors import BatchError
 from batchloom.core.model import ModelInfo, text_config
-from batchloom.hf.subclasses import has_own_loss, is_from, needs_equal_steps, overrides, uses_fsdp1
+from batchloom.hf.subclasses import has_own_loss, is_from, overrides, shares_rows_between_ranks, uses_fsdp1, uses_xla
 from batchloom.running.log_probs import log_probs
 
 
@@ -36,8 +36,9 @@ def _why_another_loss(trainer: Any) -> str | None:
     model, config = ModelInfo.of(trainer.model), text_config(trainer.model)
     if has_own_loss(trainer) or getattr(trainer.args, "use_liger_kernel", False):
         return "the trainer has label smoothing, or a loss or a kernel of its own"
-    if set_up := "FSDP1" if uses_fsdp1(trainer) else needs_equal_steps(trainer):
-        return f"that is not supported under {set_up}"
+    set_ups = {"FSDP1": uses_fsdp1, "XLA": uses_xla, "tensor or context parallelism": shares_rows_between_ranks}
+    if used := [name for name, uses in set_ups.items() if uses(trainer)]:
+        return f"that is not supported under {used[0]}"
     functions = type(model.inner).forward, getattr(model.inner, "loss_function", None)
     if not (model.shifts_labels and all(is_from(function, "transformers") for function in functions)):
         return "the model has a loss of its own"

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from batchloom.core.adapters import swapped
 from batchloom.core.tree import map_leaves
+from batchloom.hf.subclasses import uses_tensor_parallelism
 
 
 @contextmanager
@@ -22,6 +23,8 @@ def prepared_for_evaluation(trainer: Any, description: str, prefix: str) -> Iter
     with ExitStack() as stack:
         # Or `compute_loss` multiplies the loss by the number of ranks or of GPUs, for an average that is not taken.
         stack.enter_context(swapped(trainer.args, average_tokens_across_devices=False))
+        if uses_tensor_parallelism(trainer):  # For the same reason, `prediction_step` divides its count of labels.
+            stack.enter_context(swapped(trainer, model_accepts_loss_kwargs=False, get_tp_size=lambda: 1))
         # `DataParallel` gets the mixed precision in the model's place, and is not used here.
         lacks_precision = trainer.args.n_gpu > 1
         if trainer.args.world_size > 1:

@@ -1,4 +1,4 @@
-"""Evaluating under FSDP1 or DeepSpeed's ZeRO-3, where every pass of the model gathers its weights from all ranks."""
+"""Evaluating under FSDP1, DeepSpeed's ZeRO-3 or tensor parallelism, where every pass of the model needs all ranks."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from batchloom.core.adapters import swapped
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.models import is_fsdp1
 from batchloom.hf.steps import TrainerStep
-from batchloom.hf.subclasses import uses_fsdp1
+from batchloom.hf.subclasses import uses_fsdp1, uses_tensor_parallelism
 
 
 def gathering_set_up(trainer: Any) -> str | None:
     """The name of the one in use, if any."""
+    if uses_tensor_parallelism(trainer):
+        return "tensor parallelism"
     if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
         return "ZeRO-3"
     return "FSDP1" if uses_fsdp1(trainer) else None
@@ -27,9 +29,10 @@ def whole_weights(model: Any) -> AbstractContextManager[Any]:
     return type(model).summon_full_params(model, recurse=False, writeback=False) if is_fsdp1(model) else nullcontext()
 
 
-def steps_are_alike(trainer: Any) -> bool:
-    """Whether every batch goes through the same modules. Text does not go through a tower for pictures or sound."""
-    return not getattr(getattr(trainer.model, "config", None), "sub_configs", None)
+def may_share_rows(trainer: Any) -> bool:
+    """Whether ranks may run different batches. Text does not go through a tower for pictures or sound."""
+    has_towers = getattr(getattr(trainer.model, "config", None), "sub_configs", None)
+    return not (has_towers or uses_tensor_parallelism(trainer))
 
 
 @contextmanager

@@ -1,17 +1,21 @@
-"""An evaluation that is left to the stock loop, since its rows have no results of their own."""
+"""Evaluations that the stock loop runs: on XLA, and where rows have no results of their own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 
 from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError, NotByRowsError, warn
+from batchloom.core.model import ModelInfo
 from batchloom.hf.columns import Filtered, TrainerData, is_stream
+from batchloom.hf.weighting import LabelCounter
 from batchloom.loading.sizes import RowSizer
 from batchloom.loading.sources import IndexedRows
+from batchloom.running.inputs.collators import for_validation
 from batchloom.running.options import Options
 
 
@@ -45,6 +49,33 @@ def in_stock_loop(
     if names := [name for name, is_given in unused.items() if is_given]:
         notice += f", and where {' and '.join(names)} did not apply"
     warn(f"{notice}. It ran in batches of {size}. The reason: {error}")
+    return output
+
+
+def one_row_a_step(trainer: Any, loop: Callable[[Any], Any], data: TrainerData, prefix: str) -> Any:
+    """Only the stock loop can drive XLA. Each row runs alone in it, and its loss weighs as many labels as it has."""
+    counter, step, terms = LabelCounter(trainer), trainer.prediction_step, []
+
+    def weighing(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        count, made = counter.scored(inputs), step(model, inputs, *args, **kwargs)
+        if made[0] is not None:
+            loss = made[0].float().mean() if count else made[0].new_zeros(()).float()  # A mean of nothing is NaN.
+            # It drops the rows that fill the ranks' last step.
+            terms.append(trainer.accelerator.gather_for_metrics(torch.stack([loss, loss.new_tensor(count)])[None]))
+        return made
+
+    warn("under XLA each device evaluates one row at a time, which is slow, and there are no results by row.")
+    collator = Filtered(for_validation(data.collator, ModelInfo.of(trainer.model)), data)
+    with (
+        swapped(trainer.args, per_device_eval_batch_size=1, average_tokens_across_devices=False),
+        swapped(trainer.args, remove_unused_columns=False),
+        # The model takes the mean itself: the trainer's count includes the first label for some models, such as GPT-2.
+        swapped(trainer, prediction_step=weighing, data_collator=collator, model_accepts_loss_kwargs=False),
+    ):
+        output = loop(_loader_of(trainer, data.narrowed(None)))
+    if terms:
+        losses, counts = torch.cat(terms).cpu().double().unbind(1)
+        output.metrics[f"{prefix}_loss"] = float(losses @ counts / counts.sum())
     return output
 
 

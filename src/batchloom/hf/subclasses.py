@@ -35,18 +35,26 @@ def has_own_loss(trainer: Any) -> bool:
     return changed or trainer.compute_loss_func is not None or trainer.label_smoother is not None
 
 
+def _parallel_size(trainer: Any, name: str) -> int:
+    return getattr(getattr(trainer.accelerator, "parallelism_config", None), name, 1)
+
+
+def uses_tensor_parallelism(trainer: Any) -> bool:
+    return max(_parallel_size(trainer, "tp_size"), getattr(trainer.model, "tp_size", None) or 1) > 1
+
+
+def uses_context_parallelism(trainer: Any) -> bool:
+    return max(_parallel_size(trainer, "cp_size"), _parallel_size(trainer, "sp_size")) > 1
+
+
 def shares_rows_between_ranks(trainer: Any) -> bool:
-    """Whether several ranks work on one row, as under tensor or context parallelism."""
-    config = getattr(trainer.accelerator, "parallelism_config", None)
-    return getattr(config, "non_data_parallel_size", 1) > 1 or (getattr(trainer.model, "tp_size", None) or 1) > 1
+    """Whether several ranks work on one row."""
+    return uses_tensor_parallelism(trainer) or uses_context_parallelism(trainer)
+
+
+def uses_xla(trainer: Any) -> bool:
+    return bool(trainer.args.device.type == "xla")
 
 
 def uses_fsdp1(trainer: Any) -> bool:
     return bool(trainer.is_fsdp_enabled) and getattr(trainer.accelerator.state.fsdp_plugin, "fsdp_version", 1) != 2
-
-
-def needs_equal_steps(trainer: Any) -> str | None:
-    """The name of a set-up under which only the stock loop can run the model."""
-    if trainer.args.device.type == "xla":
-        return "XLA"
-    return "tensor or context parallelism" if shares_rows_between_ranks(trainer) else None

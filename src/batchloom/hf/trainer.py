@@ -23,8 +23,8 @@ from batchloom.hf.evaluation import Evaluation
 from batchloom.hf.language_loss import mean_loss, uses_log_probs
 from batchloom.hf.preparation import prepared_for_evaluation
 from batchloom.hf.stock_loader import require_same_batches
-from batchloom.hf.stock_loop import in_stock_loop, may_run_in_stock_loop
-from batchloom.hf.subclasses import arguments_after, needs_equal_steps, overrides
+from batchloom.hf.stock_loop import in_stock_loop, may_run_in_stock_loop, one_row_a_step
+from batchloom.hf.subclasses import arguments_after, overrides, uses_context_parallelism, uses_xla
 from batchloom.hf.weighting import LabelCounter, shares_of, weighted_step
 from batchloom.results.results import Results
 from batchloom.running.options import Options, kept_names
@@ -225,10 +225,14 @@ class TrainerMixin(_Host):  # type: ignore[misc]
     ) -> Any:
         self.results, rows, data = None, getattr(dataloader, _ROWS, None), None
         predicts = not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
+        loop, given = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        if rows is not None and uses_xla(self):
+            data = TrainerData(self, dataloader, rows)
+            return one_row_a_step(self, lambda loader: loop(loader, *given), data, metric_key_prefix)
         random_state = torch.get_rng_state()
         try:
-            if rows is None or (set_up := needs_equal_steps(self)):
-                raise NotByRowsError("its loader is not the stock one" if rows is None else f"it runs under {set_up}")
+            if rows is None or uses_context_parallelism(self):
+                raise NotByRowsError("its loader is not the stock one" if rows is None else "ranks split each row")
             data = TrainerData(self, dataloader, rows)
             if not data.peek(1):
                 return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
@@ -241,7 +245,6 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             if not may_run_in_stock_loop(self, error):
                 raise
             torch.set_rng_state(random_state)  # Training goes on as if only the stock loop had run.
-            loop, given = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
             return in_stock_loop(self, lambda loader: loop(loader, *given), dataloader, data, self._run_options, error)
         output.metrics.update(timings)  # type: ignore[union-attr]
         self._evaluated = description != "Prediction"

@@ -19,7 +19,7 @@ from batchloom.core.errors import warn
 from batchloom.core.model import shifts_labels
 from batchloom.core.tree import map_leaves
 from batchloom.distributed.collectives import gather
-from batchloom.hf.subclasses import has_own_loss, needs_equal_steps
+from batchloom.hf.subclasses import has_own_loss, uses_xla
 
 
 class LabelCounter:
@@ -85,7 +85,7 @@ def _with_uneven_gathers(trainer: Any) -> AbstractContextManager[Any]:
             return even(leaf)
         return torch.stack(rows) if (rows := gather(leaf)) else leaf
 
-    if trainer.args.world_size == 1 or needs_equal_steps(trainer) == "XLA":
+    if trainer.args.world_size == 1 or uses_xla(trainer):
         return nullcontext()
     return swapped(trainer.accelerator, gather=lambda tensor: map_leaves(uneven, tensor))
 
