@@ -19,7 +19,10 @@ from tests.cli.references import answer, text_scores
 from tests.distributed import ranks
 from tests.support import VOCAB
 
-CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
+CHAT = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
+    "{% for t in tools or [] %}t:{{ t.name }};{% endfor %}{{ 'a:' if add_generation_prompt }}"
+)
 QUESTIONS = ["a b", "why", "how many", "sum", "be quick", "z"]
 NEW = 8
 SHORT = ["--max-new-tokens", NEW]
@@ -214,6 +217,15 @@ def test_the_assistants_last_turn_is_the_reference(saved, tmp_path, kind):
     found, rows = evaluated(saved, data, *SHORT)
     assert [column(rows, name) for name in ("prediction", "reference", "is_correct")] == [texts, turns, [True, False]]
     assert "labels from the assistant's last turn" in found["said"]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_the_template_gets_each_rows_tools(saved, tmp_path, kind):
+    rows = [{"messages": chat("a", "b"), "tools": [{"name": "sum"}, {"name": "why"}]}, {"messages": chat("a", "b")}]
+    expected = alone(saved, ["u:a;t:sum;t:why;a:", "u:a;a:"])
+    found, rows = evaluated(saved, write_table(tmp_path, rows, kind), *SHORT)
+    assert column(rows, "prediction") == expected != expected[::-1]
+    assert "not given" not in found["said"]
 
 
 def test_a_column_has_the_reference_of_an_open_chat_or_of_all_if_it_is_named(saved, tmp_path):

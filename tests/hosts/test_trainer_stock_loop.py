@@ -170,3 +170,9 @@ def test_the_notice_names_the_options_that_did_not_apply():
     trainer = Trainer(clip(), arguments(per_device_eval_batch_size=4), stacked, max_tokens=12, keep="loss")
     with pytest.warns(bl.BatchWarning, match="keep= and max_tokens= did not apply. It ran in batches of 4"):
         trainer.evaluate(clip_rows(8))
+
+
+def test_a_model_that_fails_on_every_row_does_not_blame_the_first():
+    (model := classifier()).classifier = torch.nn.Linear(3, 3)
+    with pytest.raises(bl.BatchError, match="other rows that were tried fail too"):
+        Trainer(model, arguments(), PADDING).evaluate(ROWS)

@@ -14,7 +14,7 @@ from batchloom.batching.collator import Collator
 from batchloom.batching.names import IDS
 from batchloom.batching.objectives.base import Objective
 from batchloom.batching.objectives.causal import CausalLM
-from batchloom.core.errors import NotByRowsError, warn
+from batchloom.core.errors import BatchError, NotByRowsError, warn
 from batchloom.core.model import ModelInfo, config_value
 from batchloom.core.tree import Path, map_leaves
 from batchloom.distributed.lockstep import Lockstep
@@ -117,6 +117,9 @@ class Evaluation:
             run(self._head[: 1 + self._joins_rows], batch_size=1)
         except NotByRowsError:  # The model may need two rows.
             run(self._head[:1] * 2, batch_size=2)
+        except BatchError:  # Beside other rows, the error can say whether they fail too.
+            run(self._head[:3], batch_size=3)
+            raise
         if self._has_other_fields:  # The stock loop's first batch may have a picture, and so more outputs.
             given = self._options
             run(self._head, batch_size=given.batch_size, max_tokens=given.max_tokens, lengths=given.lengths)

@@ -29,6 +29,7 @@ from batchloom.results.scoring.texts import ROUGES, rouge_scores
 from batchloom.running.executors.completions import Completion
 from batchloom.running.executors.generate import Generate
 from batchloom.text.chat import Chats
+from batchloom.text.messages import read_tools
 
 _NEW_TOKENS = 128
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", r"\\": "\\"}
@@ -73,6 +74,7 @@ class GenerateTask(Task):
         self._is_chat, self._chats = wants_chat(options, self.tokenizer, by_default=True), Chats(self.tokenizer)
         self._exercises = Exercises(self.table, options, self.scores, self._is_chat)
         self.texts, self.label = self._exercises.prompts.columns, self._exercises.label
+        self._tools = [self.table.named("tools", "--text")] if self._is_chat and self.table.has("tools") else []
         self._shots = Shots(setup, lambda table: Exercises(table, options, True, self._is_chat).solved)
         self.notes = self.stored = ("reference",) if self.scores else ()
         try:
@@ -91,6 +93,9 @@ class GenerateTask(Task):
             chosen = f"text from {self.texts[0]!r}, labels from the assistant's last turn{otherwise}"
         stops = f"; stopping at {' or '.join(map(repr, self._decoding['stop']))}" if self.options.stop else ""
         return chosen + self._shots.describe() + "; with the chat template" * self._is_chat + stops
+
+    def other_columns(self) -> list[str]:
+        return self._tools
 
     def how_to_use(self, unused: str) -> str:
         return f"To include it, pass a template such as --prompt '{{{unused}}}\\n{{{self.texts[0]}}}'."
@@ -113,7 +118,8 @@ class GenerateTask(Task):
 
     def encode(self, block: Block) -> list[Row | None]:
         given = list(self._exercises.rows(block))
-        texts = [self._whole_prompt(prompt, block, position) for position, (prompt, *_) in enumerate(given)]
+        tools = block.column(self._tools[0]) if self._tools else [None] * len(block)
+        texts = [self._whole_prompt(prompt, tools[at], block, at) for at, (prompt, *_) in enumerate(given)]
         # A chat template has written the special tokens already.
         options = {"add_special_tokens": not self._is_chat, "return_token_type_ids": False}
         rows: list[Any] = self.encode_texts(block, texts, **options)
@@ -125,10 +131,12 @@ class GenerateTask(Task):
                 rows[position]["reference"] = reference
         return rows
 
-    def _whole_prompt(self, prompt: Any, block: Block, position: int) -> str:
+    def _whole_prompt(self, prompt: Any, tools: Any, block: Block, position: int) -> str:
         whole = self._shots.before(prompt, self._exercises.prompts.system)
+        if not self._is_chat:
+            return str(whole)
         try:
-            return self._chats.prompt(whole) if self._is_chat else str(whole)
+            return self._chats.prompt(whole, read_tools(tools, block.arrow is not None))
         except BatchError as error:
             raise RowError(block.where(position), error.problem) from None
 
