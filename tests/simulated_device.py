@@ -35,7 +35,7 @@ _MOVES = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as)
 
 def _storage(tensor):
     """transformers 4 makes its masks under `vmap`, whose tensors wrap the real ones."""
-    return getattr(torch.func, "debug_unwrap", lambda own: own)(tensor).untyped_storage()
+    return torch.func.debug_unwrap(tensor).untyped_storage()
 
 
 def _place(tensor):

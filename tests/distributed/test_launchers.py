@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -30,7 +31,8 @@ def test_the_command_under_torchrun_prints_once(tmp_path):
     two = subprocess.run(
         [*launch, *command, "--out", tmp_path / "out", "--keep", "logits"], capture_output=True, check=True, text=True
     )
-    assert json.loads(two.stdout)["metrics"] == pytest.approx(json.loads(one.stdout)["metrics"])
+    printed = re.sub(r"\[Gloo\].*", "", two.stdout)  # torch 2.9 prints that it has connected.
+    assert json.loads(printed)["metrics"] == pytest.approx(json.loads(one.stdout)["metrics"])
     assert two.stderr.count("text from") == 1
     assert bl.Results.open(tmp_path / "out").padded("logits").shape == (7, 2)
 

@@ -1,6 +1,7 @@
 import datasets
 import pytest
 import torch
+from packaging.version import Version
 
 import batchloom as bl
 from batchloom.hf import TrainerMixin
@@ -9,6 +10,8 @@ from tests.hosts.trainers import ONE_STEP, after_one_step, arguments, loss_alone
 from tests.support import assert_close, random_lengths, tiny, token_rows, word_tokenizer
 
 trl = pytest.importorskip("trl")
+# In older trl the default loss is computed in chunks that mix rows, which are then evaluated one at a time.
+BY_ROWS = {"loss_type": "nll"} if Version(trl.__version__) < Version("1.20") else {}
 ROWS = [{**row, "labels": row["input_ids"]} for row in token_rows([n + 1 for n in random_lengths(15)])]
 
 
@@ -18,7 +21,7 @@ class Tuner(TrainerMixin, trl.SFTTrainer):
 
 def _fine_tune():
     model, rows = tiny("llama", "ForCausalLM"), datasets.Dataset.from_list(ROWS)
-    options = arguments(kind=trl.SFTConfig, bf16=False, gradient_accumulation_steps=64, **ONE_STEP)
+    options = arguments(kind=trl.SFTConfig, bf16=False, gradient_accumulation_steps=64, **ONE_STEP, **BY_ROWS)
     tokenizer = word_tokenizer(eos_token="[SEP]")
     trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer, max_tokens=40)
     loss = trainer.evaluate()["eval_loss"]
@@ -37,7 +40,7 @@ def test_supervised_fine_tuning(ranks):
 def test_a_loss_alone_takes_one_pass_a_batch():
     model, tokenizer = tiny("llama", "ForCausalLM"), word_tokenizer(eos_token="[SEP]")
     rows, passes = datasets.Dataset.from_list(ROWS * 20), []
-    options = arguments(kind=trl.SFTConfig, bf16=False, per_device_eval_batch_size=5)
+    options = arguments(kind=trl.SFTConfig, bf16=False, per_device_eval_batch_size=5, **BY_ROWS)
     trainer = Tuner(model, options, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer)
     expected = loss_alone(model, ROWS, 1)
     model.model.layers[0].register_forward_hook(lambda *_: passes.append(1))

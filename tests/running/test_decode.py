@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import batchloom as bl
 from tests.simulated_device import simulated
@@ -124,7 +125,10 @@ def test_a_finished_rows_place_is_taken_at_once_and_no_position_is_computed_twic
 
 
 def test_the_cache_is_written_in_place_within_the_budget_and_holds_the_common_prefix_once():
-    model, rows = generator(), [{"input_ids": [*range(10, 50), *row["input_ids"]]} for row in token_rows([5] * 30)]
+    # Older transformers copy grouped keys before attention, and each slot must then hold the prefix.
+    heads = {"num_attention_heads": 1, "head_dim": 8} if Version(transformers.__version__) < Version("5.27") else {}
+    model, reference = generator(**heads), generator(**heads)
+    rows = [{"input_ids": [*range(10, 50), *row["input_ids"]]} for row in token_rows([5] * 30)]
     stores, counts = set(), []
 
     def note(_, __, inputs):
@@ -136,7 +140,7 @@ def test_the_cache_is_written_in_place_within_the_budget_and_holds_the_common_pr
 
     model.register_forward_pre_hook(note, with_kwargs=True)
     assert plain(run(model, rows, bl.Generate(8), max_tokens=160).column("sequences")) == [
-        alone(generator(), row, 8) for row in rows
+        alone(reference, row, 8) for row in rows
     ]
     ((_, tokens),) = stores
     assert 40 + tokens <= 160

@@ -183,7 +183,7 @@ def test_whisper_takes_each_rows_language_and_task(whisper):
     ]
     assert [without_end(ids, model) for ids in results.column("sequences")] == [ids.tolist() for ids in alone]
     assert alone[1].tolist() != generated_alone(*whisper, rows[1]["audio"], language="zh")[0].tolist()
-    texts = processor.batch_decode(alone, skip_special_tokens=True)
+    texts = [processor.decode(ids, skip_special_tokens=True) for ids in alone]
     assert (results.column("text"), results.stats["batching"]) == (texts, "padded")
     assert results.metrics["wer"] == pytest.approx(word_error_rate(texts, TEXTS).item())
 

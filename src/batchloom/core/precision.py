@@ -59,15 +59,13 @@ def uncompiled() -> AbstractContextManager[Any]:
 def _allows_tf32(uses_cudnn: bool) -> bool:
     """cuDNN does by default, and matrix products on request."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if not hasattr(matmul, "fp32_precision"):  # Before torch 2.9. Since then, reading these flags may raise.
-        return bool(matmul.allow_tf32 or (uses_cudnn and cudnn.allow_tf32))
     parts: list[Any] = [matmul, *(getattr(cudnn, name) for name in ("conv", "rnn") if uses_cudnn)]
     return any(part.fp32_precision == "tf32" for part in parts)
 
 
 def _cpu_rounds_products() -> bool:
     """`set_float32_matmul_precision` only permits it, and few processors can, so it is tried."""
-    if getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", None) in ("none", "ieee"):
+    if torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):  # type: ignore[attr-defined]
         return False
     values = torch.full((64, 64), 1 + 2**-14, dtype=torch.float32, device="cpu")
     return not torch.equal(values @ torch.eye(64).to(values), values)

@@ -22,9 +22,8 @@ _MEETING, _STEPS = "batchloom/meeting", "batchloom/steps"
 
 
 def store_of(ranks: Ranks) -> Any:
-    """`None` under a torch that gives no access to it."""
     group: Any = dist.group.WORLD if ranks.group is None else ranks.group
-    return group.get_group_store() if hasattr(group, "get_group_store") else None
+    return group.get_group_store()
 
 
 def _polling() -> Iterator[float]:

@@ -113,6 +113,9 @@ class ShardedWeights:
             self._pass_emptily(self._modules)
             for index, module in enumerate(self._modules):
                 stack.callback(self._reshard, index)
+                if index and isinstance(module, nn.Linear):
+                    self._reshard(index)
+                    stack.enter_context(_called_together(module, self._gathered_with(index)))
                 # `generate` calls an encoder directly, which may use the root's embeddings.
                 for part in [module, *(module.children() if index == 0 else ())]:
                     hook = part.register_forward_pre_hook(lambda *_, index=index: self._ensure(index), prepend=True)
@@ -130,6 +133,14 @@ class ShardedWeights:
         for module in self._modules:
             module.reshard()
 
+    def _gathered_with(self, head: int) -> list[nn.Module]:
+        """The modules that are sharded as one with this one, as the last norm often is with the vocabulary head."""
+        sharded = [index for index in range(len(self._modules)) if self._is_sharded(index) and index != head]
+        self._modules[head].unshard()
+        others = [self._modules[index] for index in sharded if not self._is_sharded(index)]
+        self._reshard(head)
+        return others
+
     @staticmethod
     def _pass_emptily(modules: Iterable[Any]) -> None:
         """An empty forward pass of each module.
@@ -144,6 +155,28 @@ class ShardedWeights:
             register_fsdp_forward_method(module, "batchloom_empty_pass")
             module.batchloom_empty_pass()
             del module.batchloom_empty_pass
+
+
+@contextlib.contextmanager
+def _called_together(head: nn.Module, others: list[nn.Module]) -> Iterator[None]:
+    """A head that is called without the others of its group calls them, emptily.
+
+    Older torch would wait for those calls, and so not gather the group for the next pass.
+    """
+    called: set[nn.Module] = set()
+
+    def call_others(_: nn.Module, inputs: tuple[Any, ...], __: Any) -> None:
+        for module in set(others) - called:
+            with swapped(module, forward=lambda states: states):
+                module(inputs[0])
+        called.clear()
+
+    with contextlib.ExitStack() as stack:
+        for module in others:
+            stack.enter_context(module.register_forward_pre_hook(lambda own, _: called.add(own)))
+        if others:
+            stack.enter_context(head.register_forward_hook(call_others))
+        yield
 
 
 def _holders(module: nn.Module, sharded: set[Any]) -> Iterator[nn.Module]:

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from batchloom.core.errors import BatchError, warn
+from batchloom.core.errors import warn
 from batchloom.distributed.agreement import require_same
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.meeting import StepCounts, meet, store_of
@@ -36,14 +36,13 @@ class Sharding:
         if not self._is_due or (ranks := Ranks(self._group)).size != self.share.ranks:
             return
         self._is_due = False
-        if (store := store_of(ranks)) is not None:
-            self._meeting = meet(store, ranks)
-            if self._meeting is None:
-                warn(
-                    "the other ranks did not make this loader at the same time, so its seed and data are not compared "
-                    "with theirs. Make it on every rank after a barrier, or leave out shard=True."
-                )
-                return
+        self._meeting = meet(store_of(ranks), ranks)
+        if self._meeting is None:
+            warn(
+                "the other ranks did not make this loader at the same time, so its seed and data are not compared "
+                "with theirs. Make it on every rank after a barrier, or leave out shard=True."
+            )
+            return
         lockstep, source = Lockstep(ranks), self._plan.source
         with lockstep.guard():
             require_same_rows(source, lockstep, _ADVICE)
@@ -53,8 +52,6 @@ class Sharding:
                 del described["seed"]
             require_same(lockstep, described, "They would plan other batches, and lose some rows and repeat others.")
             is_part = isinstance(source, UsersStream) and streams_differ(source, STREAM_WINDOW_ROWS, lockstep)
-        if is_part and store is None:
-            raise BatchError(f"the ranks' streams differ, and this torch is too old to even out their steps. {_ADVICE}")
         if is_part:
             warn("the ranks' streams differ, so each is taken as that rank's part of the data, and is not shared out.")
             self.share = self.share._replace(is_part=True)

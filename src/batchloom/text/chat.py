@@ -128,6 +128,9 @@ class Chats:
         for is_marked, run in groupby(range(len(offsets)), made["assistant_masks"].__getitem__):
             if is_marked:
                 tokens = list(run)
+                # Older transformers mark only the first of a last character's tokens.
+                while tokens[-1] + 1 < len(offsets) and offsets[tokens[-1] + 1][0] < offsets[tokens[-1]][1]:
+                    tokens.append(tokens[-1] + 1)
                 lacks_end = is_special[tokens[-1] + 1] and not any(is_special[token] for token in tokens[-2:])
                 spans.append((offsets[tokens[0]][0], offsets[tokens[-1] + lacks_end][1]))
         turns = [number for number, message in enumerate(messages) if message["role"] == ASSISTANT]

@@ -36,7 +36,7 @@ FORMS = {
     "ruled.csv": CLEAN.replace("NA", "----,-\nNA"),
     "spaces.csv": CLEAN.replace("text,label", " text , label "),
     "typed-spaces.csv": CLEAN.replace(",l", ", l").replace(",0", ", 0").replace(",1", ", 1"),
-    "trailing-commas.csv": delimited(lineterminator=",\r\n"),
+    "trailing-commas.csv": delimited().replace("\r\n", ",\r\n"),
     "joined.csv": "\ufeff" + CLEAN.replace("a;b", "\ufefftext,label\na;b"),
     "packed.csv.gz": gzip.compress(delimited(";").encode("utf-16")),
     "no-ending": CLEAN,
