@@ -22,7 +22,7 @@ from batchloom.core.adapters import swapped
 from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import ModelInfo
 from batchloom.distributed.models import gathers_in_parts
-from batchloom.running.executors.vocabulary_head import Steps, made_up_logits, steps_after_head, tile_for
+from batchloom.running.executors.vocabulary_head import Steps, apply_steps, made_up_logits, steps_after_head, tile_for
 from batchloom.running.unbatch.outputs import named_outputs
 
 # By model, the guesses at what it does after its head that no pass has refuted.
@@ -124,26 +124,21 @@ class _Head:
             list(map(score, torch.split(own, size), torch.split(self._targets.to(own.device), size)))
         )
         made_up = made_up_logits(self._columns, states)
-        self._expected = self._finished(made_up.clone())
+        self._expected = apply_steps(self._after, made_up.clone())
         return made_up + self.scores[:0].sum().to(made_up)
 
     def explains(self, logits: torch.Tensor) -> bool:
         return self.calls == 1 and torch.equal(logits, self._expected.to(logits))
 
-    def _finished(self, logits: torch.Tensor) -> torch.Tensor:
-        for after, value in self._after:
-            logits = after(logits, value)
-        return logits
-
     def _called(self, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """An adapted, quantised or offloaded head cannot be cut by its weights."""
-        return _of_whole(self._finished(self._forward(states)), targets)
+        return _of_whole(apply_steps(self._after, self._forward(states)), targets)
 
     def _by_tiles(self, states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         columns, bias, dtype = tile_for(states.device)[1], self._layer.bias, states.dtype
 
         def tile(own: torch.Tensor, start: int, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            logits = _wide(self._finished(functional.linear(own.to(dtype), weight, bias)))
+            logits = _wide(apply_steps(self._after, functional.linear(own.to(dtype), weight, bias)))
             within = (targets - start).clamp(0, len(weight) - 1)
             picked = torch.where(within == targets - start, logits.gather(1, within[:, None])[:, 0], 0)
             return torch.stack([picked, logits.logsumexp(1)])

@@ -66,7 +66,7 @@ class Head:
         logits = outputs.pop("logits", None)
         if len(seen) != 2 or logits is None or logits.shape != seen[1].shape:
             raise HeadDiffersError
-        while not (logits == self._finished(seen[1]).to(logits.device)).all():
+        while not (logits == apply_steps(self._after, seen[1]).to(logits.device)).all():
             if self._is_known or not self._after:
                 raise HeadDiffersError
             self._after = []  # Some models use such a setting before the head.
@@ -74,7 +74,7 @@ class Head:
         return outputs, seen[0]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self._finished(self._layer(states))
+        return apply_steps(self._after, self._layer(states))
 
     def scores(self, states: torch.Tensor, targets: torch.Tensor, owners: Ints | None = None) -> TargetScores:
         """Each state has one target, unless `owners` gives the state of each, in rising order."""
@@ -103,7 +103,7 @@ class Head:
                 logits = linear(states, layer.weight[part], None if layer.bias is None else layer.bias[part])
             else:
                 logits = layer(states)
-            logits = self._finished(logits).to(dtype)
+            logits = apply_steps(self._after, logits).to(dtype)
             within = (targets - start).clamp(0, logits.shape[1] - 1)
             picked = torch.where(within == targets - start, logits[places, within], picked)
             if self._finds_misses:
@@ -117,11 +117,6 @@ class Head:
             return losses, targets.bool()
         return losses, torch.stack(best).gather(0, torch.stack(peaks).argmax(0)[None])[0, places] != targets
 
-    def _finished(self, logits: torch.Tensor) -> torch.Tensor:
-        for after, value in self._after:
-            logits = after(logits, value)
-        return logits
-
     def _is_plain(self) -> bool:
         """An offloaded, sharded or adapted head has to be called. Only a plain one can be cut by its weights."""
         layer = self._layer
@@ -133,6 +128,12 @@ def steps_after_head(model: ModelInfo) -> Steps:
     config = text_config(model.inner)
     settings = ((after, getattr(config, name, None)) for name, after in _AFTER_HEAD.items())
     return [(after, value) for after, value in settings if isinstance(value, (int, float)) and value]
+
+
+def apply_steps(steps: Steps, logits: torch.Tensor) -> torch.Tensor:
+    for step, value in steps:
+        logits = step(logits, value)
+    return logits
 
 
 def tile_for(device: torch.device) -> tuple[int, int]:
