@@ -43,7 +43,7 @@ def _tokenizer_of(executor: ForwardExecutor) -> str:
 
 
 class Loop:
-    """Call its methods inside the guard of `lockstep`. `progress` hears how many rows this rank has finished."""
+    """Use it inside `lockstep.guard()`. Each function in `progress` gets the number of rows this rank has finished."""
 
     def __init__(
         self, executor: ForwardExecutor, sink: Sink, lockstep: Lockstep, top: SharingExecutor | None = None
@@ -54,7 +54,7 @@ class Loop:
         self._keeps_batches = False
 
     def run(self, schedule: Schedule, running: Callable[[], AbstractContextManager[None]]) -> Iterator[bool]:
-        """It pauses after each batch and each window, and says whether the rows in the sink are final."""
+        """Yields after each batch and each window: true if no later check can take back the rows in the sink."""
         windows = schedule.windows()
         window = first = next(windows, None)
         while window is not None:
@@ -104,7 +104,7 @@ class Loop:
         return self._lockstep.doubts or self._lockstep.any_doubts
 
     def end_window(self) -> bool:
-        """Meet the other ranks. If any has found the rows wrong, all drop theirs and go down, and this is false."""
+        """Wait for all ranks. If a check failed on any, all discard their rows, go down a rung and return false."""
         self._lockstep.doubts = self.ladder.doubts_earlier_rows
         self._lockstep.settle()
         if not self.is_in_doubt:

@@ -21,12 +21,12 @@ Choice = str | Callable[[Any, Batch], Any] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `evaluate`, checked.
+    """The options of `evaluate`, checked, and what the caller has derived from them.
 
     Attributes:
         keep: `None` is every output that belongs to rows.
         wants_scores: Whether there are metric objects, which need `predictions` and `targets`.
-        log_probs_suffice: Whether they can do with the targets' log-probabilities.
+        log_probs_suffice: Whether those metrics need only the targets' log-probabilities, and no logits.
         may_compare: Whether each row's loss and hashes of its fields are set aside, for `by` and `compare`.
         takes_axes: Whether the caller can declare `axes`. If not, an axis that follows no input makes rows run alone.
         has_own_batches: Whether the caller has chosen batches, which a loss that depends on the batch can keep.
@@ -78,7 +78,7 @@ class Options:
         return {name.partition(".")[0] for name in (*self.names, self.lengths) if isinstance(name, str)}
 
     def for_model(self, model: ModelInfo) -> Options:
-        """Where the terms of the loss have all that the metrics need, they get those and no logits."""
+        """Keep `log_probs_suffice` only for a transformers language model with the default step and loss."""
         is_default = all(own is None for own in (self.step, self.loss, self.predictions, self.targets))
         is_language_model = model.is_transformers and model.head is not None
         suffice = self.log_probs_suffice and self.wants_loss and is_default and is_language_model

@@ -68,7 +68,7 @@ def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, tra
 
 
 def top_rung_for(executor: ForwardExecutor) -> PrefixExecutor | DecodeExecutor | None:
-    """The executor on which rows share what they compute, if there is one for this work and this model."""
+    """The executor for shared prefixes or continuous decoding, if the step and the model allow one."""
     share, reason, cost = executor.options.share, None, PrefixExecutor.cost
     if share is False or (isinstance(executor, ChoicesExecutor) and executor.model.is_encoder_decoder):
         return None
@@ -90,7 +90,7 @@ def _families(executor: LanguageExecutor) -> Families:
 
 
 def _fields_read(model: ModelInfo, options: Options) -> set[str]:
-    """The names in the model's forward, if nothing else gets the batch."""
+    """The parameters of the model's `forward`. Empty if unknown, as when the user's own code gets the batch."""
     has_own_code = any(map(callable, (options.step, options.loss, options.predictions, options.targets)))
     if has_own_code or not callable(model.inner):
         return set()
@@ -145,7 +145,7 @@ class Run:
             require_same(lockstep, settings_of(executor) | {"share=": options.share}, "The results would be a mix.")
         self._schedule = Schedule(source, sharded, preparer, options, lockstep, device, executor.growth, window_rows)
         self._top = top_rung_for(executor)
-        # Rows with the same tokens may have other pictures.
+        # Rows with pictures are not grouped by prefix: the same tokens may stand for different pictures.
         if self._top and isinstance(executor, LanguageExecutor) and getattr(collator.collate, "media", None) is None:
             self._schedule.families = _families(executor)
         executor.losses.sample = self._schedule.sample
@@ -161,14 +161,14 @@ class Run:
         return OnDisk(folder, overwrite, metrics, self._lockstep, lambda: RunFingerprint(*parts))
 
     def complete(self, sink: Sink, progress: Callable[[int], None] | None = None) -> Results:
-        """Run every row into the sink. `progress` hears how many this rank has finished."""
+        """Run every row into the sink. `progress` is called with the number that this rank has finished."""
         require_same(self._lockstep, {"whether out= is given": isinstance(sink, OnDisk)}, "Rows would be lost.")
         with own_turn(self._model), sink, self.active():
             deque(self.steps(sink, progress), maxlen=0)
         return self._results
 
     def steps(self, sink: Sink, progress: Callable[[int], None] | None = None) -> Generator[bool, None, None]:
-        """The pauses of `Loop.run`. Advance it only inside `active()`."""
+        """Resume if need be, then run the rows, yielding as `Loop.run` does. Advance it only inside `active()`."""
         schedule, lockstep, shows = self._schedule, self._lockstep, self._options.progress
         loop = Loop(self._executor, sink, lockstep, self._top)
         if not sink.passes_rows_on and (loop.ladder.may_fail or sink.done is not None):

@@ -1,4 +1,4 @@
-"""`encode`: each kind of data gives another of its kind."""
+"""`encode`, which returns the kind of container that it was given. `encoder.py` does the tokenising."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def _encode_dataset(dataset: Any, job: _Job) -> Any:
 
 
 def _with_undecoded_pictures(dataset: Any) -> Any:
-    """Whatever reads a row for its length would otherwise decode them, and not in the workers."""
+    """Otherwise the main process would decode each picture just to measure its row. The workers should."""
     import datasets
 
     dataset = dataset.with_format(None)  # A copy, with features of its own.
@@ -136,7 +136,7 @@ def _encode_frame(frame: Any, job: _Job) -> Any:
 
 
 class EncodedRows:
-    """A map-style dataset with the fields that its rows gained. Its own are read when asked for: they may be large."""
+    """A map-style dataset that stores only the new fields. The source's may be large, so they are read on demand."""
 
     def __init__(self, source: IndexedRows, gained: list[Fields]) -> None:
         self._source, self._gained = source, gained
@@ -165,7 +165,7 @@ class EncodedStream(IterableDataset[Any]):
         self._place = self._loaded = _START
 
     def state_dict(self) -> dict[str, Any] | None:
-        """If the source has one: its state after `given` rows, and how many `rows` have been passed on."""
+        """The `source`'s state after it had `given` rows, and how many `rows` were yielded. `None` if it has none."""
         return dict(self._place) if hasattr(self._source.data, "load_state_dict") else None
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -203,12 +203,12 @@ class EncodedStream(IterableDataset[Any]):
 
 
 class _Job:
-    """Names the dataset row in an error, and gives each warning once."""
+    """Runs the encoder on blocks of rows. It names the dataset row in an error, and gives each warning once."""
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder, self.media = encoder, encoder.media
         self._columns = {*COLUMNS, *(self.media.columns if self.media else ())}
-        # For rows that may be decoded as they are read.
+        # Reading a row may decode its pictures, so such rows are read few at a time.
         self.block_rows = MEDIA_BLOCK_ROWS if self.media else _BLOCK_ROWS
         self._noticed: dict[str, tuple[int, int]] = {}  # How many rows, and the first.
         self._said: set[str] = set()
@@ -285,7 +285,7 @@ def _columns(gained: list[Fields]) -> dict[str, list[Any]]:
 
 
 def _table(gained: list[Fields], first: int, like: Fields) -> pa.Table:
-    """`like` is the data's first row, and `first` is the number of this block's."""
+    """Every row must have choices if `like`, the data's first, has. `first` is the id of this block's first row."""
 
     def has_choices(fields: Fields) -> bool:
         return bool(fields.get(IDS)) and isinstance(fields[IDS][0], list)

@@ -168,11 +168,11 @@ class Encoder:
         return Encoded(fields, is_cut, any(text.lacks_calls for text in row.texts))
 
     def _unanswered(self, text: _Text, tokens: Tokenised, number: int) -> Encoded:
-        """A prompt, of which nothing is scored, or plain text with pictures, of which all else is."""
+        """A prompt, of which nothing is scored; or plain text with pictures, where only the text is scored."""
         ids, held, is_prompt = tokens.ids[number], self._media(text, tokens, number), text.spans is not None
         mask = [int(not (is_prompt or is_media)) for is_media in held]
         opening = [] if text.is_chat else self._opening_for(ids)
-        # An encoder's input ends as any text does. What a decoder goes on from must not.
+        # An encoder's input needs its closing tokens. A prompt that a decoder continues must not have them.
         closing = [] if text.is_chat or (is_prompt and self._opening) else self._closing
         ids, held = opening + ids + closing, [1] * len(opening) + held + [1] * len(closing)
         mask = [0] * len(opening) + mask + [int(not is_prompt)] * len(closing)
@@ -224,7 +224,7 @@ def _text_of(values: list[int], held: list[int]) -> list[int]:
 
 
 def _cut(values: list[int], held: list[int], kept: slice) -> list[int]:
-    """Those that are held, and among the others those in `kept`."""
+    """Values marked in `held` always stay. The slice `kept` chooses among the rest."""
     stays = list(held)
     for place in _text_of(list(range(len(values))), held)[kept]:
         stays[place] = 1

@@ -23,7 +23,7 @@ class CollatorInfo:
     """What a run needs to know of its collator. It is asked once, at the start.
 
     Attributes:
-        is_ours: Whether it is a `Collator` that collates as one. Any other is called again for part of a batch.
+        is_ours: Whether it is a `Collator` with the stock `__call__`. Any other is called again for part of a batch.
     """
 
     collate: Callable[[Any], Any]
@@ -82,7 +82,10 @@ def for_validation(collator: Any, model: ModelInfo) -> Any:
 
 
 def _in_place_of_stock(collator: Any, model: ModelInfo) -> Any:
-    """Ours, for the two stock collators under which a row has no result of its own: one joins rows, one is random."""
+    """A `Collator` in place of two of transformers' own, which give a row no result of its own.
+
+    One joins the rows into one sequence, and the other masks at random.
+    """
     stock = type(collator).__name__ if type(collator).__module__.startswith("transformers.") else None
     if stock == "DataCollatorWithFlattening" and collator.separator_id == IGNORE:
         return Collator(objective=CausalLM(), model=model.model)

@@ -44,7 +44,7 @@ class Preparer:
 
     Args:
         carry: The input fields whose values the results carry along.
-        read: The fields that the step reads, if known. It does not matter how the others' tensors round them.
+        read: The fields that the step reads, if known. Precision lost in other fields' tensors is not reported.
         hashes: Whether the batches have a hash of each row's fields.
     """
 
@@ -144,7 +144,7 @@ class PreparedBatch:
         failure: What another collator raised, in place of a batch.
         rounded: The same rows as the collator pads them, for a model that fails on them without that padding.
         packed: The pack that these padded rows came out of.
-        budget: It was planned for sharing prefixes. To run in another way, it must first be cut to this.
+        budget: Set if it was planned for sharing prefixes. To run unshared, it must first be split to fit this.
         may_share: Whether it may run on the top rung.
         is_alone: It is one row, with no more padding than the model needs, so its results are right by definition.
         is_checked: Its results will be compared with others, so the executor notes its logits too.
@@ -277,7 +277,7 @@ class PreparedBatch:
         return replace(row, batch=batch, rounded=None, is_checked=False)
 
     def with_single_entries_repeated(self) -> PreparedBatch | None:
-        """If every row has one entry in some joined fields: the rows with more there than in any other."""
+        """Each joined field with one entry a row, repeated until it is the longest. `None` if there is none."""
         lengths = {axis: self.axes.lengths(axis) for axis in self.axes.joined_axes}
         if not (single := dict(axis for axis, own in lengths.items() if (own == 1).all())):
             return None

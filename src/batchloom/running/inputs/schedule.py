@@ -40,7 +40,8 @@ def default_budget(device: torch.device, threads: int, sizer: RowSizer, generate
 
 
 class Schedule:
-    """
+    """A window is a stretch of consecutive rows that are sorted and cut into batches together.
+
     Args:
         sharded: Whether each rank has a part of the data.
         growth: How many tokens a row grows by, and how many copies of it are alive at once.
@@ -64,7 +65,7 @@ class Schedule:
         self._collator, threads = preparer.collator.collate, lockstep.share(torch.get_num_threads())[0]
         self._max_tokens = options.max_tokens
         is_given = options.max_tokens is not None or options.batch_size is not None
-        # Rows that go out as they are done come in input order. Checks hold them back until their window ends anyway.
+        # `predict` runs batches in input order, to yield rows early. With checks they wait for the window's end anyway.
         is_sorted = options.batch_size != 1
         self._plan = Plan(
             source,
@@ -136,7 +137,7 @@ class Schedule:
             yield window
 
     def batches(self, window: Window, done: Bools | None) -> Iterator[PreparedBatch]:
-        """This rank's batches, without the rows that are `done`. The others meet in the batches of an unbroken run."""
+        """This rank's batches, without the rows that are `done`. The rest are grouped as in an uninterrupted run."""
         wanted = None if done is None else ~(done.take(window.ids, mode="clip") & (window.ids < len(done)))
         shared, left = self._shared_groups(window, wanted)
         groups = self._groups(window, wanted, left)
@@ -150,7 +151,7 @@ class Schedule:
         )
 
     def _shared_groups(self, window: Window, wanted: Bools | None) -> tuple[list[Ints], Ints | None]:
-        """This rank's batches that share prefixes, and the places of the rows that are left, unless all are."""
+        """This rank's batches that share prefixes, and the places of the other rows (`None` if no row shares)."""
         if self.families is None or not len(window.ids):
             return [], None
         source: Any = self.source if window.held is None else window.held
