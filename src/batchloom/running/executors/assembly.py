@@ -31,7 +31,10 @@ from batchloom.running.unbatch.outputs import BARE, find, is_cache, is_empty, no
 
 @dataclass
 class Returned:
-    """What is needed of a step's outputs. `kept` has the path of each kept name among them, `scored` of each role."""
+    """The outputs of a step that are needed.
+
+    `kept` maps each name in `keep` to its path in `outputs`. `scored` does so for the predictions and the targets.
+    """
 
     outputs: dict[Path, Any]
     kept: dict[str, Path]

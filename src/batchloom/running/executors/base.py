@@ -67,7 +67,8 @@ class CoupledLossError(CannotBatchError):
 class NotSharedError(CannotBatchError):
     """These rows cannot run on the top rung.
 
-    With `is_wrong`, a check has failed, which puts earlier rows in doubt. With `is_sudden`, the model had seemed fit.
+    With `is_wrong`, a check has failed, which puts earlier rows in doubt. With `is_sudden`, the model raised after it
+    had passed its first trial, so a bad row may be the cause.
     """
 
     def __init__(self, reason: str, *, is_wrong: bool = False, is_sudden: bool = False) -> None:
@@ -96,7 +97,7 @@ class Rows:
 
     Attributes:
         chunk: Their results.
-        outputs: What the model made of those, which is what the check compares.
+        outputs: The model's outputs for them, which the check compares.
         logits: By row id, if the batch `is_checked`.
         alone: By row id, the values of rows that the executor has run alone for a reason of its own.
     """

@@ -36,7 +36,8 @@ _ROUNDING, _COARSE_ROUNDING = 2e-4, 0.03
 
 
 class BatchLoss:
-    """
+    """Splits each batch's loss into its rows', and runs the step again where it must learn what kind of loss it is.
+
     Args:
         run: Runs the step once more, and gives its terms.
         is_coarse: Says whether the model computes in less than float32.
@@ -151,7 +152,7 @@ class BatchLoss:
         self._row_weight = weight if is_of_rows else 0.0
 
     def _is_mean_of_rows(self, trial: Trial, batch: PreparedBatch) -> bool | None:
-        if trial.rows is not None:  # They come from the same pass, so only the last steps have rounded otherwise.
+        if trial.rows is not None:  # They come from the same pass, so they differ by less rounding.
             return is_mean_of_rows(trial._replace(rounding=trial.rounding / 4), [trial.rows])
         alone = (self._attempt(batch.unpadded([position])) for position in range(len(batch)))
         return is_mean_of_rows(trial, [row.rows for row in alone if row is not None and row.rows is not None])

@@ -49,7 +49,7 @@ class Check:
         self._executor, self._recovery, self._model = executor, recovery, executor.model
         self._covered: dict[InputAxis, int] = defaultdict(int)  # Bit `n` stands for the step from size `n` to `n + 1`.
         self._ranges: set[int] = set()
-        self._fields: set[Path] = set()  # Those that a row which was compared with itself alone has had.
+        self._fields: set[Path] = set()  # The fields of the rows that have been checked.
         self._hidden = HiddenPadding()
         self._shortest: tuple[int, PreparedBatch] | None = None
         self._shortest_alone: RowValues | None = None
@@ -74,7 +74,7 @@ class Check:
         return bool(self._hidden.gaps(batch) or self._uncovered(batch) or self._with_new_fields(batch)) or is_new_range
 
     def _with_new_fields(self, batch: PreparedBatch) -> list[int]:
-        """The smallest row with each field that rows may lack. One of text says nothing of those with pictures."""
+        """For each optional field not yet checked, its smallest row. A text row proves nothing about pictures."""
         placed = batch.axes.placements
         new = (at.present for path, at in placed.items() if at.vanishes and path not in self._fields)
         return [_smallest(_row_sizes(batch) * (True if present is None else present)) for present in new]
@@ -93,7 +93,8 @@ class Check:
     def suspect(self, batch: PreparedBatch, rows: Rows) -> int | None:
         """The position of a row with a whole number that points into its padding.
 
-        An argmax over padding is right for most rows, so a few rows would not show it. Where it is wrong, it is that.
+        An argmax that includes the padding is right for most rows, so checking a few would miss it. Where it is wrong,
+        its value is a position in the padding.
         """
         for cells in rows.outputs.values() if self._index_checks < _MOST_INDEX_CHECKS else ():
             if isinstance(cells, Ragged) and not cells.layout.ndim and cells.values.dtype == torch.int64:
@@ -141,7 +142,7 @@ class Check:
         self._ranges.add(int(_row_sizes(batch).max()).bit_length())
 
     def _check_hidden_padding(self, batch: PreparedBatch, results: list[Rows]) -> None:
-        """The batch's most padded rows, and the narrowest so far beside its widest, which covers the sizes between."""
+        """Check the most padded rows. Then check the narrowest row so far beside the widest, for the sizes between."""
         gaps = self._hidden.gaps(batch)
         self.compare_alone(batch, results, [gap.narrowest for gap in gaps])
         for gap in gaps:
@@ -235,7 +236,7 @@ class Check:
         fills: dict[Path, float] = {}
         for path in {path for group in batch.axes.padded_groups for path, _ in group}:
             tensor, placement = batch.batch.placements()[path]
-            if placement.vanishes:  # A model tells the pictures that fill a row up by their being black.
+            if placement.vanishes:  # A model recognises padding pictures by their being all zeros.
                 continue
             own = placement.extract(tensor).values
             if path[-1] == IDS:
@@ -286,7 +287,7 @@ def _differing(batched: RowValues, alone: RowValues, refilled: RowValues | None)
     shared = [path for path in batched.outputs if path in alone.outputs]
     choices = [path for path in shared if not _is_float(batched.outputs[path])]
     logits_leak = None
-    # A choice hides most changes in the logits, and so does a loss that is near zero or scores few tokens.
+    # A discrete output hides most changes in the logits, and so does a loss that is near zero or scores few tokens.
     if (choices or ("loss",) in shared) and batched.logits is not None and alone.logits is not None:
         own, expected, others = _comparable(batched.logits, alone.logits, other.logits or batched.logits)
         logits_leak = None if own.shape != expected.shape else _leaks(own, expected, others, is_coarse)

@@ -23,7 +23,10 @@ class Completion(NamedTuple):
 
 
 class Stops:
-    """`texts` end a completion that holds one. So do transformers' `stock` ones, which may begin in the prompt."""
+    """What ends a completion: a token in `ends`, or a string in `texts` or in `stock`.
+
+    `stock` is transformers' `stop_strings`, which may begin in the prompt.
+    """
 
     def __init__(self, ends: Any, texts: Sequence[str], stock: Any, tokenizer: Any) -> None:
         self.ends: list[int] = torch.as_tensor([] if ends is None else ends).long().reshape(-1).tolist()

@@ -11,18 +11,18 @@ _SHARE = 0.015
 
 
 class Cover:
-    """Few sequences that between them go as far as any has, in each of the ways in which a model may go wrong.
+    """Chooses few sequences that together reach the highest value of each measure at which a model may go wrong.
 
     Args:
-        bits: For each way, how many doublings count as one range. Every range is checked. Where it is 1, anything
-            further is too when the allowance permits, since a window need not be a power of two.
+        bits: For each measure, how many doublings count as one range. A new highest range is always checked. Where it
+            is 1, so is any new maximum if the allowance permits, since a window need not be a power of two.
     """
 
     def __init__(self, bits: list[int]) -> None:
         self._bits, self._covered, self._allowance = np.array(bits), np.full(len(bits), -1), 0.0
 
     def to_check(self, reach: Ints, costs: Ints, computed: int) -> list[int]:
-        """`reach` has a row for each sequence, and a column for each way. The tokens `computed` pay for checks."""
+        """`reach` has a row for each sequence, and a column for each measure. `computed` tokens pay for checks."""
         chosen: list[int] = []
         self._allowance += _SHARE * computed
         while True:

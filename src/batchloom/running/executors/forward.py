@@ -74,7 +74,7 @@ class ForwardExecutor:
     window: tuple[int, int] | None = None  # The context and the stride, if longer rows are scored in windows.
     growth = 0, 1  # How many tokens a row grows by, and how many copies of it are alive at once.
     ids_a_row = 1  # More, if a dataset row runs as several sequences, each with an id of its own.
-    forced_rung: str | None = None  # The rung that `groups` amounts to, if it keeps all rows so far apart.
+    forced_rung: str | None = None  # The rung to report, if `groups` splits every batch as that rung would.
     sees_given_padding = True  # Whether the model gets a batch padded as it is, so that a check can pad a row itself.
 
     def groups(self, batch: PreparedBatch) -> Sequence[Hashable] | None:
@@ -108,7 +108,7 @@ class ForwardExecutor:
     # Running a batch.
 
     def _start(self, batch: PreparedBatch) -> tuple[PreparedBatch, Callable[[], Returned]]:
-        """Set the step going. The result has the form of the batch that ran, and a function that waits for it."""
+        """Start the step. Returns the batch as it ran (perhaps padded), and a function that waits for the outputs."""
         if batch.rounded is not None:
             with suppress(Exception):  # The model may insist on its padding. If the row is at fault, it fails again.
                 return self._start(replace(batch, rounded=None))
@@ -198,7 +198,7 @@ class ForwardExecutor:
         return None
 
     def _learn_from_more_entries(self, batch: PreparedBatch) -> bool:
-        """Where every graph has one node, an output for each node looks like one for each row. More nodes tell."""
+        """Where every graph has one node, outputs by node look like outputs by row. So probe with repeated nodes."""
         if self.model.is_transformers and IDS in batch.batch:  # Its pictures must match their placeholders.
             return False
         with suppress(Exception):  # The rows are not as the user gave them, and the step may refuse them.

@@ -26,7 +26,7 @@ _READ_THE_PROMPT = {
 _READ_THE_INPUT = {"encoder_repetition_penalty": 1.0, "encoder_no_repeat_ngram_size": 0}
 # With these a step takes several passes, and needs a batch of one.
 _SEVERAL_PASSES = {"assistant_model": None, "prompt_lookup_num_tokens": None, "guidance_scale": 1.0}
-# With the first two a row may end for reasons that only they know. Whisper aligns a row's padding with its sound too.
+# The first two end a row at a point that its tokens do not show. Whisper's timestamps would be aligned to padding too.
 _ONE_ROW_ONLY = {"stopping_criteria": None, "max_time": None, "return_token_timestamps": False, **_SEVERAL_PASSES}
 # These choose tokens in another way, or may keep a state that follows the steps of one call.
 _STOCK_ONLY = {
@@ -105,14 +105,14 @@ class GenerationOptions:
         return f"{others[0]} needs that" if others else None
 
     def forced_rung(self, info: ModelInfo) -> tuple[Rung, str] | None:
-        """How the options make the stock `generate` run all rows, if not padded, and which option does."""
+        """The rung below padding that the options force on the stock `generate`, and the option that forces it."""
         if names := self._used(_ONE_ROW_ONLY) or ["sampling with beams or top_h"] * self.samples_alone:
             return ALONE, names[0]
         names = self._used(_READ_THE_INPUT if info.is_encoder_decoder else _READ_THE_INPUT | _READ_THE_PROMPT)
         return (EQUAL_SHAPES, names[0]) if names else None
 
     def for_generate(self, info: ModelInfo, max_new_tokens: int) -> dict[str, Any]:
-        """Without sampling and stop strings, which batchloom does for each row as they would be done alone."""
+        """The arguments for the stock `generate`. Sampling and stop strings are off where batchloom does them by row."""
         options = {**self._given, "max_new_tokens": max_new_tokens}
         options |= self.sampler.greedy_options if self.sampler else {}
         if self.sample_count > 1:

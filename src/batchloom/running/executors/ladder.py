@@ -28,7 +28,7 @@ from batchloom.running.unbatch.infer_axes import NoStrideError, UnknownAxisError
 
 
 class Rung(NamedTuple):
-    """`split` gives the batches in which a collator's batch runs. `cost` ends the notice of coming down to here."""
+    """`split` gives the batches in which a collator's batch runs. `cost` ends the warning on falling to this rung."""
 
     name: str
     split: Callable[[PreparedBatch], list[PreparedBatch]]
@@ -80,7 +80,7 @@ class Ladder:
     Attributes:
         rung: How rows run now.
         reason: Why it last went down.
-        last_notice: What to say if the run ends well. If it does not, a bad row was the cause, and is named instead.
+        last_notice: Why sharing stopped, to warn of after the run. If a bad row was the cause, its error comes first.
         doubts_earlier_rows: Whether a check has failed since the caller last cleared this. The rows that came out
             before were then made in a way that has proved wrong, and the caller must have them computed again.
     """
@@ -128,7 +128,7 @@ class Ladder:
         self._take_back()
 
     def go_down(self, name: str, reason: str | None) -> None:
-        """To the rung of this name, unless it is there or lower already. Only the first reason is told."""
+        """Move to the rung of this name, unless already there or lower. Only the first reason gives a warning."""
         rung = next(rung for rung in RUNGS if rung.name == name)
         if RUNGS.index(rung) > RUNGS.index(self.rung):
             is_first, self.reason = not self.reason, reason or self.reason
@@ -168,7 +168,7 @@ class Ladder:
         return True
 
     def _sort(self, batch: PreparedBatch) -> None:
-        """To the top rung's executor go the rows that it can run. The others become the parts that run next."""
+        """Give the top rung's executor the rows that it can run. Split the others as the rung requires, to run next."""
         is_taken = self._top.can_run(batch) if self._top and batch.may_share else np.zeros(len(batch), bool)
         own, others = (
             batch if rows.all() else batch.take(np.flatnonzero(rows).tolist()) if rows.any() else None

@@ -29,7 +29,8 @@ class Trial(NamedTuple):
 
 
 class LossKind(NamedTuple):
-    """
+    """What `find_kind` learnt of the loss.
+
     Attributes:
         couples_rows: A row's loss depends on the others in its batch, as with in-batch negatives.
         is_sum: It is a sum over rows, and not a mean.
@@ -98,7 +99,7 @@ def unlike_pair(*batches: PreparedBatch) -> PreparedBatch | None:
 
 
 def is_mean_of_rows(trial: Trial, rows: list[RowLoss]) -> bool | None:
-    """Rather than of their scored labels; `None` if the two cannot be told apart here."""
+    """Whether the loss is a mean of rows, not of scored labels. `None` if the two cannot be told apart here."""
     sums = np.array([value for part in rows for value in part.sums.tolist()])
     weights = np.array([value for part in rows for value in part.weights.tolist()])
     if (weights > 0).sum() < 2:

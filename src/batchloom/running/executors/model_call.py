@@ -108,7 +108,7 @@ class ModelCall:
 
 
 class ReadingStep(NamedTuple):
-    """A step that adds what it reads from the outputs. Of a row in windows, it reads the joined ones."""
+    """A step that adds outputs derived by `read`. For a row run in windows, `read` gets the joined outputs."""
 
     forward: ModelCall
     read: Callable[[Any, Batch], dict[str, Any]]

@@ -34,7 +34,11 @@ class _Step(Protocol):
 
 
 class StockGenerate:
-    """It adds the fields that it has warned of to `quiet_fields`. While `logits` is set, it notes each row's there."""
+    """Calls the model's `generate` on each group of rows that may generate together.
+
+    A field that it has warned of is added to `quiet_fields`. While `logits` is set, it stores each row's highest logits
+    there, for the check.
+    """
 
     def __init__(
         self, step: _Step, info: ModelInfo, options: GenerationOptions, quiet_fields: set[str], wants_log_probs: bool
@@ -69,7 +73,7 @@ class StockGenerate:
             for name in (IDS, "decoder_input_ids")
         }
         by_length = self._rung is EQUAL_SHAPES
-        # Alone, such a row may end in time; in a batch it would be carried on past the model's last position.
+        # A prompt longer than `room` runs alone: it may end in time, but a batch would carry it past the last position.
         room = None if info.is_encoder_decoder or info.context is None else info.context - self._step.max_new_tokens
         # A row that reaches the switch of a rotary scaling would take the others across it.
         below_switch = float("inf") if info.rope_switch is None else info.rope_switch - self._step.max_new_tokens
@@ -223,7 +227,7 @@ def holds_the_answer(batch: Batch) -> bool:
 
 
 def _ending_in_tokens(batch: Batch) -> Batch:
-    """Rows that came padded on the right are turned round, or the model would go on from their padding."""
+    """Move padding that rows came with from the right to the left, or the model would continue from it."""
     mask = batch.get(MASK)
     if not torch.is_tensor(mask) or mask.ndim != 2 or mask[:, -1:].all():
         return batch
