@@ -57,7 +57,7 @@ class Keeper:
             chunk = self._chunks.pop()
             try:
                 self._writer.add(chunk)
-            except NotStorableError:  # The caller never asked for a disk, so such objects must go on working.
+            except NotStorableError:  # The caller never asked for a disk, so such objects stay in memory.
                 staying.append(chunk)
         self._chunks += staying
 

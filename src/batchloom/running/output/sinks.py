@@ -39,7 +39,8 @@ _FIRST_WINDOW_ROWS, _MOST_WINDOW_ROWS, _WINDOW_BYTES = 64, 2048, 128 * 2**20
 
 
 class Sink:
-    """
+    """Takes finished rows, and makes the `Results` at the end.
+
     Attributes:
         done, resumed_rows: Which rows it has from an earlier run, and how many.
         passes_rows_on: Whether a window's rows leave it when the window ends, and cannot be taken back after that.
@@ -53,14 +54,14 @@ class Sink:
         raise NotImplementedError
 
     def earlier_rungs(self) -> set[str]:
-        """Those on which an earlier run made the rows that are `done`."""
+        """The rungs on which an earlier run made the rows that are `done`."""
         return set()
 
     def end_window(self) -> None:
         """All ranks call this together, once the window's rows have passed their checks."""
 
     def discard(self, batching: str) -> int:
-        """Drop the rows that can be taken back, which will come again from this rung. Gives how many this rank made."""
+        """Drop the rows not yet passed on, to be redone on the rung `batching`. Returns how many this rank had made."""
         raise NotImplementedError
 
     def collect(self) -> tuple[Results, Totals]:
@@ -184,7 +185,7 @@ class InOrder(Sink):
         return Results(Contents.of([], 0)), self._totals
 
     def ready(self) -> Iterator[dict[str, Any]]:
-        """After a window, all its rows; with other ranks their ids have gaps. Before, the next in line."""
+        """The rows that are next in input order. After a window, all that it holds, since other ranks have the gaps."""
         if self._has_ended_window:
             yield from map(self._pop, sorted(self._places))
         while self._next_row in self._places:

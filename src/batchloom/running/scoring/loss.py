@@ -279,7 +279,7 @@ def _unpacked(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 
 def _joined_labels(batch: Batch) -> Placement | None:
-    """Their placement as that of any tensor of their shape, whose values are no indices."""
+    """The labels' placement if they are joined, without index offsets, so that it suits any tensor of their shape."""
     labels = batch.known_placements.get((LABELS,))
     is_joined = labels is not None and labels.join_axis is not None and labels.fits(batch.get(LABELS))
     return labels.but(counts=None) if labels and is_joined else None
@@ -315,8 +315,8 @@ def _gap(loss: RowLoss, own: float) -> float:
 def checked_losses(loss: RowLoss) -> dict[Path, Ragged]:
     """For the check: each row's loss, and its losses by position where they are known, since errors can cancel.
 
-    A loss near zero is the difference of larger numbers and carries their rounding. So each row ends in a number that
-    gives the comparison a least scale.
+    A loss near zero is the difference of larger numbers and carries their rounding. So a constant is appended to each
+    row, which keeps the relative tolerance from shrinking to nothing.
     """
     rows = len(loss.sums)
     means = functional.pad((loss.sums / loss.weights.where(loss.weights != 0, 1))[:, None], (0, 1), value=_LEAST_SCALE)

@@ -23,7 +23,7 @@ _COMPARABLE = (type(None), str, bytes, int, float, tuple, list, dict)
 
 
 class UnknownAxisError(NotByRowsError):
-    """An output's axis changes size with the batch, but follows no input: `rule.axes[place]` of that at `path`."""
+    """The axis `rule.axes[place]` of the output at `path` changes size with the batch, but follows no input."""
 
     path: Path
     rule: TensorRule
@@ -55,7 +55,7 @@ class Observation(NamedTuple):
 
 
 def choose_rows(inputs: BatchAxes) -> list[list[int]]:
-    """Batches of one row repeated, such that every padded axis moves, and no two axes move alike."""
+    """The probes, each one row repeated. Every padded axis changes size in one of them, and no two change alike."""
     lengths = [inputs.lengths(group[0]) for group in inputs.padded_groups]
     widths = [inputs.widths[group[0]] for group in inputs.padded_groups]
     rows: list[int] = []

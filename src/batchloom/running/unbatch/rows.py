@@ -69,7 +69,7 @@ class Rules:
         return [path for path, rule in self.by_path.items() if rule is OutputKind.PER_BATCH]
 
     def strayed(self, path: Path, view: torch.Tensor, inputs: BatchAxes) -> int | None:
-        """An axis that the probe saw as fixed, and that has changed size for no reason that the batch shows."""
+        """An axis that the probe saw as fixed, but whose size has changed to one that no unpadded input explains."""
         rule = self.by_path[path]
         assert isinstance(rule, TensorRule)
         if not inputs.padded_groups and (inputs.num_rows == 1 or inputs.widths != self.widths):
@@ -85,7 +85,7 @@ class Unbatcher:
     def __init__(self, declared: Declared, prompt_tokens: int) -> None:
         self.declared, self._prompt_tokens = declared, prompt_tokens
         self._known: list[Rules] = []
-        # Each with two runs in which its frames differ, since in a batch of like rows they may not.
+        # Each stride keeps two runs with different numbers of frames, which a batch of similar rows may not show.
         self._strides: dict[Strided, list[Run]] = {}
 
     def all_declared(self, outputs: Outputs) -> Rules | None:
