@@ -112,7 +112,7 @@ class GenerationOptions:
         return (EQUAL_SHAPES, names[0]) if names else None
 
     def for_generate(self, info: ModelInfo, max_new_tokens: int) -> dict[str, Any]:
-        """The arguments for the stock `generate`. Sampling and stop strings are off where batchloom does them by row."""
+        """The stock `generate`'s arguments. Sampling and stop strings are off where batchloom does them by row."""
         options = {**self._given, "max_new_tokens": max_new_tokens}
         options |= self.sampler.greedy_options if self.sampler else {}
         if self.sample_count > 1:
