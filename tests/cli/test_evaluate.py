@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import peft
 import pyarrow as pa
 import pytest
 import torch
@@ -135,6 +136,14 @@ def test_a_bad_model_gets_a_message_and_exit_code_4(tmp_path, head, message):
     result = run(tmp_path / "model", write(tmp_path), "--task", "classify")
     assert result.exit_code == 4
     assert message in result.stderr
+
+
+def test_an_adapter_without_its_model_is_named(tmp_path):
+    peft.get_peft_model(tiny("bert", "ForSequenceClassification"), peft.LoraConfig()).save_pretrained(
+        tmp_path / "model"
+    )
+    result = run(tmp_path / "model", write(tmp_path))
+    assert (result.exit_code, "merge_and_unload()" in result.stderr) == (4, True)
 
 
 def test_numbers_are_never_read_as_names_in_some_rows_and_ids_in_others(tmp_path):

@@ -219,6 +219,17 @@ def test_the_assistants_last_turn_is_the_reference(saved, tmp_path, kind):
     assert "labels from the assistant's last turn" in found["said"]
 
 
+@pytest.mark.parametrize("flags", [[], ["--numeric"]])
+def test_a_comparison_tells_an_answer_from_its_text(saved, tmp_path, flags):
+    ((text, longer),) = zip(alone(saved, ["why"], 6), alone(saved, ["why"], 12), strict=True)
+    assert last_number(text) != last_number(longer)
+    data = write_rows(tmp_path, [{"question": "why", "answer": last_number(longer) if flags else longer}])
+    for side, tokens in (("a", 6), ("b", 12)):
+        figures("evaluate", saved[0], data, "--no-chat", "--max-new-tokens", tokens, "--out", tmp_path / side, *flags)
+    said = run("compare", tmp_path / "a", tmp_path / "b").stdout
+    assert f"a: {text}{f', answer {last_number(text)}' * bool(flags)}; b: " in said
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_the_template_gets_each_rows_tools(saved, tmp_path, kind):
     rows = [{"messages": chat("a", "b"), "tools": [{"name": "sum"}, {"name": "why"}]}, {"messages": chat("a", "b")}]

@@ -79,6 +79,7 @@ def test_ctrl_c_without_a_folder_says_how_to_get_one(folder, tmp_path, monkeypat
     assert (result.exit_code, "With --out DIR" in result.stderr) == (130, True)
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_when_trusted(tmp_path):
     folder = save(tmp_path / "model", "bert", "ForSequenceClassification")[0]
     (folder / "own.py").write_text(

@@ -44,7 +44,7 @@ def counted_once(_, number, form):
     return results.metrics.get("accuracy"), plain(results.column("n")), own
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("form", [list, iter])
 def test_every_row_counts_once_and_comes_in_order(size, form):
     for number in range(10):
@@ -151,7 +151,7 @@ def drawn(rank, size, seed):
     return results.metrics
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_any_number_of_ranks_equals_the_one_row_reference(size):
     for seed in range(10):
         first, *others = on_ranks(size, drawn, size, seed)
@@ -275,8 +275,8 @@ def under_fsdp(_, size, family, options, number):
     [
         (2, 9, {}),
         (3, 1, {"reshard_after_forward": True}),
-        (2, 9, {"reshard_after_forward": True}),
-        (2, 5, {"reshard_after_forward": False}),
+        pytest.param(2, 9, {"reshard_after_forward": True}, marks=pytest.mark.slow),
+        pytest.param(2, 5, {"reshard_after_forward": False}, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.parametrize("family", ["llama", "t5"])

@@ -22,6 +22,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_the_command_under_torchrun_prints_once(tmp_path):
     save_classifier(tmp_path / "model")
     (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"{'ab ' * n},{n % 2}\n" for n in range(1, 8)))

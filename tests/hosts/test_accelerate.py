@@ -29,6 +29,7 @@ accelerator.end_training()
 """
 
 
+@pytest.mark.slow
 def test_the_recipe_takes_the_step_of_one_process_and_evaluates_exactly(tmp_path):
     recipe = re.search(r"## Accelerate\n.*?```python\n(.*?)```", (ROOT / "docs/hosts.md").read_text(), re.DOTALL)[1]
     (tmp_path / "loop.py").write_text(f"import sys; sys.path.insert(0, {str(ROOT)!r}){BEFORE}{recipe}{AFTER}")

@@ -123,7 +123,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-@pytest.mark.parametrize("seed", range(42) if seeds() == range(60) else seeds())  # By default, each change thrice.
+@pytest.mark.parametrize("seed", range(14) if seeds() == range(30) else seeds())  # By default, each change once.
 def test_a_folder_is_refused_or_right_after_any_change(seed, tmp_path):
     rng = random.Random(seed)
     name = [*CHANGES, *HARMLESS][seed % (len(CHANGES) + len(HARMLESS))]

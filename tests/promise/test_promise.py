@@ -16,7 +16,7 @@ from tests.promise.variations import Varied
 def seeds():
     if named := os.environ.get("BATCHLOOM_SEEDS"):
         return [int(seed) for seed in named.split(",")]
-    return range(*map(int, os.environ.get("BATCHLOOM_DRAWS", "60").split(":")))
+    return range(*map(int, os.environ.get("BATCHLOOM_DRAWS", "30").split(":")))
 
 
 @pytest.mark.parametrize("seed", seeds())

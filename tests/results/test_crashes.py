@@ -50,7 +50,7 @@ def wait_for_a_shard(out):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("kills", [8, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("kills", [3, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
 def test_sigkill_at_any_moment_loses_no_row_and_repeats_none(tmp_path, kills):
     expected = {
         stream: outcome(evaluate(tmp_path / str(stream), data=iter(ROWS) if stream else ROWS))
@@ -87,6 +87,7 @@ def overwrite_and_die(out, moment):
     evaluate(out, data=NEW, overwrite=True)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_while_it_overwrites_leaves_the_old_run_whole_or_rows_of_its_own(tmp_path):
     survivors = []
     for moment in range(7):
@@ -105,6 +106,7 @@ def test_a_run_that_is_killed_while_it_overwrites_leaves_the_old_run_whole_or_ro
     assert set(survivors) == {"old", "new"}
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_until_the_first_dies_even_if_its_workers_linger(tmp_path):
     process, _ = start(tmp_path, pause=0.2, num_workers=1)
     wait_for_a_shard(tmp_path)

@@ -277,6 +277,7 @@ def test_what_cannot_be_scored_is_refused():
             bl.Collator(share=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"pack": True, "multiple_of": 64}, {"pack": True, "share": True, "multiple_of": 64}]
 )

@@ -29,6 +29,7 @@ def rotation_seed():
         return time.strftime("%Y-%m-%d")
 
 
+@pytest.mark.slow
 def test_a_dozen_models_give_the_values_of_their_rows_alone():
     # One test, not twelve: a model that cannot be tested gives way to the next, and workers need not agree on a list.
     seed, outcomes, tested = rotation_seed(), [], 0

@@ -134,6 +134,8 @@ class Collator:
         self.objective = CausalLM() if pack and objective is None else objective
         if isinstance(self.objective, type):
             raise BatchError(f"objective= takes an instance. Write {self.objective.__name__}().")
+        if not (objective is None or callable(objective)):
+            raise BatchError(f"objective= takes an objective, such as CausalLM() or Choices(), but got {objective!r}.")
         if (cu_seq_lens or seq_idx) and not pack:
             raise BatchError("cu_seq_lens= and seq_idx= describe a pack. Add pack=True.")
         if share and not pack:

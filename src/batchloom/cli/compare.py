@@ -121,12 +121,22 @@ class _Quote:
 
 def _without_flags(said: Mapping[str, Any]) -> list[Any]:
     """Beside a prediction, a 0 or 1 for wrong or right says nothing new."""
-    *answers, (name, score) = said.items()
+    *answers, (name, score) = _with_answer_named(said).items()
     is_flag = name in ("accuracy", "exact_match", "top class") and score in (0, 1)
     last = (
         [] if is_flag and answers else [("wrong", "right")[int(score)] if is_flag else f"{name} {tables.number(score)}"]
     )
     return [*(value for _, value in answers), *last]
+
+
+def _with_answer_named(said: Mapping[str, Any]) -> dict[str, Any]:
+    """An answer that was taken from a generated text would look like more of that text."""
+    named, answer = dict(said), _spelled(said.get("extracted_answer", ""))
+    if answer.split() == _spelled(said.get("prediction", "")).split():
+        named.pop("extracted_answer", None)
+    elif "extracted_answer" in said:
+        named["extracted_answer"] = f"answer {answer}"
+    return named
 
 
 def _spelled(value: Any) -> str:

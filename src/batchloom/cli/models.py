@@ -53,6 +53,11 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
+        if Path(self._source, "adapter_config.json").is_file() and not Path(self._source, "config.json").is_file():
+            raise ModelError(
+                f"{self.name} holds a PEFT adapter without its model. Save both with "
+                "model.merge_and_unload().save_pretrained(folder), or pass the model to batchloom.evaluate."
+            )
         with self._loading("config") as transformers:
             return transformers.AutoConfig.from_pretrained(self._source, trust_remote_code=self._trust)
 

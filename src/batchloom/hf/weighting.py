@@ -56,6 +56,8 @@ def shares_of(
     total, ranks = int(sum(weights)), trainer.args.world_size
     if ranks > 1 and batches:
         total = int(trainer.accelerator.reduce(torch.tensor(total, device=trainer.args.device), "sum"))
+    if batches and not total and not trainer.state.global_step:
+        warn("the first step has no label to learn from. Text needs a completion, or messages of the assistant's.")
     return {
         id(batch): (counter.num_items(count), weight * ranks / max(total, 1))
         for batch, count, weight in zip(batches, counts, weights, strict=True)

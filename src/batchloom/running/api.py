@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from batchloom.core.errors import warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
 from batchloom.loading.sizes import Lengths
@@ -121,8 +122,15 @@ def evaluate(
     with lockstep.guard():
         run = Run(model, data, collator, options, lockstep)
         if out is None:
-            return run.complete(InMemory(scorer, Keeper(memory_limit), lockstep))
-        return run.complete(run.folder(Path(out).absolute(), overwrite, scorer))
+            results = run.complete(InMemory(scorer, Keeper(memory_limit), lockstep))
+        else:
+            results = run.complete(run.folder(Path(out).absolute(), overwrite, scorer))
+    if len(results) and not (results.metrics or keep or step or loss is False):
+        warn(
+            "nothing was scored or kept. Rows need a label or a completion, and a language model needs an objective, "
+            "such as Collator(tokenizer, objective=CausalLM()). For outputs alone, pass keep=."
+        )
+    return results
 
 
 def predict(

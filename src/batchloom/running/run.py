@@ -49,6 +49,8 @@ from batchloom.running.output.sinks import OnDisk, Sink
 
 
 def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, transfer: Transfer) -> ForwardExecutor:
+    if options.step is Generate:
+        raise BatchError("step= takes an instance. Write Generate(max_new_tokens=...).")
     if isinstance(options.step, Generate):
         return GenerateExecutor(model, collator, options, options.step, transfer)
     if options.step is None and CTCCall.fits(model, collator.tokenizer):

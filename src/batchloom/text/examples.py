@@ -127,7 +127,8 @@ def _answered(row: Mapping[str, Any], answers: list[tuple[str, Any]], from_arrow
         shared = next((at for at in range(most) if any(chat[at] != chats[0][at] for chat in chats)), most)
         prompt, chats = chats[0][:shared], [chat[shared:] for chat in chats]
     elif given is None:
-        raise BatchError("expected text or messages, but found nothing. For no prompt, give ''.", "prompt")
+        fix = "Rename the column that has the question. For no prompt, give ''."
+        raise BatchError(f"expected text or messages, but found nothing. {fix}", "prompt")
     return _chat(row, prompt, [(name, chat) for (name, _), chat in zip(answers, chats, strict=True)], from_arrow)
 
 

@@ -59,9 +59,11 @@ class Objective:
     def tokens(self, batch: Batch) -> tuple[torch.Tensor, Placement]:
         found = batch.placed(IDS)
         if found is None or found[0].ndim != 2 or found[0].is_floating_point():
+            is_nested = found is not None and found[0].ndim == 3
+            fix = "Rows with choices need Choices()." if is_nested else "Tokenise the rows first."
             raise BatchError(
                 f"{type(self).__name__} needs one list of token ids in each row; the batch has the fields "
-                f"{list(batch)} and the meta fields {list(batch.meta)}. Tokenise the rows first.",
+                f"{list(batch)} and the meta fields {list(batch.meta)}. {fix}",
                 field=IDS,
             )
         return found

@@ -37,7 +37,8 @@ class Choices(Objective):
             if found is None or found[0].ndim != 3 or (name == IDS and found[0].is_floating_point()):
                 raise BatchError(
                     "Choices needs one list of whole numbers for each choice of a row; the batch has the fields "
-                    f"{list(batch)} and the meta fields {list(batch.meta)}. Make the rows with encode().",
+                    f"{list(batch)} and the meta fields {list(batch.meta)}. "
+                    "Make the rows with encode(), from the columns 'prompt' and 'choices'.",
                     field=name,
                 )
         assert ids is not None and mask is not None

@@ -115,7 +115,8 @@ class Check:
     def verify(self, batch: PreparedBatch, results: list[Rows]) -> None:
         """Raise `ChangedError`, or note what the batch has shown."""
         if not any(rows.outputs for rows in results):
-            self._has_nothing_to_compare = not self._executor.options.wants_loss
+            options = self._executor.options  # If anything is kept, a later batch may have it.
+            self._has_nothing_to_compare = options.keep == () and not options.wants_loss
             return
         if len(results) > 1:  # It was halved for lack of memory, so the parts are what ran.
             for rows in results:

@@ -32,7 +32,8 @@ class ModelCall:
     def __init__(self, model: ModelInfo, options: Options) -> None:
         inner, is_stock = model.inner, model.is_transformers
         if not callable(inner):
-            raise BatchError(f"the model must be callable, but it is a {type(inner).__name__}. Pass a step= to use it.")
+            fix = "Load it with from_pretrained()." if isinstance(inner, str) else "Pass a step= to use it."
+            raise BatchError(f"the model must be callable, but it is a {type(inner).__name__}. {fix}")
         self._named, has_kwargs = parameters_of(getattr(inner, "forward", inner))
         self._takes_all, self._is_stock = has_kwargs and not self._named, is_stock
         self._accepted = set(self._named) | set(_ALWAYS_WANTED if has_kwargs and not is_stock else ())

@@ -159,6 +159,8 @@ def _diagnose(model: ModelInfo, row: Batch, failure: Exception) -> tuple[str | N
         return None, ""
     if ids.shape[-1] == 0:
         return IDS, "It has no tokens. Remove it."
+    if ids.ndim == 3 and model.is_transformers and model.shifts_labels:
+        return IDS, "It has several sequences. For choices, pass Collator(tokenizer, objective=Choices())."
     if is_long:
         return IDS, f"It has {too_long(ids.shape[-1], model)}"
     if not torch.is_tensor(labels) or labels.is_floating_point() or model.is_encoder_decoder:

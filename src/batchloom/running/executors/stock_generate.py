@@ -10,7 +10,7 @@ import torch
 
 from batchloom.batching.batch import Batch
 from batchloom.batching.names import DECODER, IDS, IGNORE, LABELS, MASK
-from batchloom.core.errors import warn
+from batchloom.core.errors import BatchError, warn
 from batchloom.core.model import ModelInfo, config_value, parameters_of
 from batchloom.core.tree import Path, map_leaves
 from batchloom.running.executors.base import Logits
@@ -165,6 +165,9 @@ class StockGenerate:
             self._quiet_fields.update(left_out)
             warn(f"the fields {left_out} were left out, since neither the model's generate nor its forward names them.")
         taken -= option_names(self._info, batch)
+        if taken.isdisjoint(batch):  # `generate` would make up a text from its start token.
+            fields = f"the batch has the fields {list(batch)} and the meta fields {list(batch.meta)}"
+            raise BatchError(f"there is nothing to generate from: {fields}. Tokenise the rows with encode().")
         return {name: value for name, value in batch.items() if name in taken}
 
 
