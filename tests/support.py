@@ -9,8 +9,12 @@ from torch import nn
 
 VOCAB = 60
 POSITIONS = 64
-# Imported once, in the process from which ranks and other test processes are forked.
-SLOW_IMPORTS = ["torch", "torchmetrics", "datasets", "transformers.modeling_utils", "transformers.generation.utils"]
+# Imported once, in the process from which ranks and other test processes are forked. batchloom must not be among them,
+# since the mutation tests import a broken copy.
+SLOW_IMPORTS = [
+    *("pytest", "torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "datasets", "peft"),
+    *("transformers.trainer", "transformers.models.llama.modeling_llama"),
+]
 
 _BERT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 _CONFIGS = {

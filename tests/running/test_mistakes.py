@@ -27,9 +27,8 @@ def test_text_that_is_not_encoded_is_not_generated_from(model, number, share):
 def test_a_run_that_gives_nothing_says_so(model):
     with pytest.warns(bl.BatchWarning, match="neither kept nor scored"):
         bl.evaluate(model, token_rows([3]), PLAIN, step=bl.Generate(3))
-    for rows, collator in ((token_rows([3]), PLAIN), (bl.encode(UNANSWERED, TOKENIZER), CAUSAL)):
-        with pytest.warns(bl.BatchWarning, match="nothing was scored or kept"):
-            bl.evaluate(model, rows, collator)
+    with pytest.warns(bl.BatchWarning, match="no row has a token to score"):
+        bl.evaluate(model, bl.encode(UNANSWERED, TOKENIZER), CAUSAL)
 
 
 def test_so_does_training_that_learns_nothing(model):

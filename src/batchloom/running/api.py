@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from batchloom.batching.objectives.causal import CausalLM
 from batchloom.core.errors import warn
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.distributed.ranks import Ranks
@@ -17,6 +18,7 @@ from batchloom.loading.sizes import Lengths
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
 from batchloom.results.results import Results
 from batchloom.results.scoring.metrics import Metrics
+from batchloom.running.executors.generate import Generate
 from batchloom.running.options import Choice, Options, Step, keeps_loss, kept_names
 from batchloom.running.output.fingerprint import stores_predictions
 from batchloom.running.output.sinks import InMemory, InOrder
@@ -121,15 +123,15 @@ def evaluate(
     lockstep = Lockstep(Ranks(group, alone=not distributed))
     with lockstep.guard():
         run = Run(model, data, collator, options, lockstep)
+        if isinstance(step, Generate) and not (keep or metrics):
+            warn("what is generated is neither kept nor scored. Pass keep=['text'].")
         if out is None:
             results = run.complete(InMemory(scorer, Keeper(memory_limit), lockstep))
         else:
             results = run.complete(run.folder(Path(out).absolute(), overwrite, scorer))
-    if len(results) and not (results.metrics or keep or step or loss is False):
-        warn(
-            "nothing was scored or kept. Rows need a label or a completion, and a language model needs an objective, "
-            "such as Collator(tokenizer, objective=CausalLM()). For outputs alone, pass keep=."
-        )
+    is_causal = isinstance(getattr(collator, "objective", None), CausalLM)
+    if is_causal and len(results) and not (results.metrics or keep or step or loss is False):
+        warn("no row has a token to score. Give the rows text, a completion, or messages of the assistant's.")
     return results
 
 

@@ -156,8 +156,6 @@ class GenerateExecutor(ForwardExecutor):
     ) -> None:
         if collator.packs:
             raise BatchError("packed rows cannot generate. Use a Collator without pack=True.")
-        if options.keep == () and not options.wants_scores:
-            warn(f"what is generated is neither kept nor scored. Pass {option('keep', ['text'])}.")
         self.generate = copy.copy(step)
         self.stock = self.generate.bind(model, collator.tokenizer, options)
         super().__init__(model, collator, options, self.generate, transfer)
