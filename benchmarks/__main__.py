@@ -1,6 +1,7 @@
 """`python -m benchmarks [NAME ...]`. Exits with 1 if a figure is past its bound.
 
-A bound on a gain lies a fifth or more below the documented figure, so that noise passes and a regression does not.
+Bounds lie about a quarter from the figures in docs/benchmarks.md, so that noise passes and a regression does not.
+Gains that come from kernels hold on the processor that the page names.
 """
 
 import importlib

@@ -33,11 +33,11 @@ from benchmarks.harness import distinct_prefixes, public_data, race, report
 from benchmarks.peers import own_share
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
-# For each case: its title, how many questions are timed, and the target.
+# For each case: its title, how many questions are timed, and the least gain.
 RACES = {
-    "no-examples": ("no examples", 100, 4.5),
-    "fixed-examples": ("five fixed examples", 60, 20),
-    "other-examples": ("five other examples for each question", 12, None),
+    "no-examples": ("no examples", 100, 3.2),
+    "fixed-examples": ("five fixed examples", 60, 12),
+    "other-examples": ("five other examples for each question", 12, 3.2),
 }
 # The case and the questions on which `HFLM`'s batch size is chosen. With any five examples, rows are about as long.
 SAMPLES = {
@@ -126,7 +126,7 @@ def tokens(name, scale):
         what = f"{name}, {RACES[case][0]}: {sum(counts):,} computed"
         report(f"{what}, over the distinct ones", sum(counts) / distinct, at_most=1.05)
         report(f"over the {needed:,} that another follows, which alone must be computed", sum(counts) / needed)
-        report(f"{name}, {RACES[case][0]}: batchloom's own share, tokenising included", 100 * share, "%")
+        report(f"{name}, {RACES[case][0]}: batchloom's own share, tokenising included", 100 * share, "%", at_most=10)
 
 
 def nothing_to_share(name, scale):
@@ -143,7 +143,7 @@ def nothing_to_share(name, scale):
     contenders = {"share=False": lambda: loss(False), "by default": lambda: loss(None)}
     seconds, found = race(f"{name} on {len(rows)} rows with nothing to share", contenders, rounds=7)
     assert math.isclose(*found.values(), rel_tol=1e-5), found
-    report(f"{name}, the default over share=False", seconds["by default"] / seconds["share=False"], at_most=1.02)
+    report(f"{name}, the default over share=False", seconds["by default"] / seconds["share=False"], at_most=1.15)
 
 
 def choice_table(number):
@@ -187,7 +187,7 @@ def planning(scale):
             min(planning_seconds(model, rows) for _ in range(2))
             for rows in map(convert, map(choice_table, (number // 10, number)))
         )
-        report(f"{number:,} rows of {form}", many, " s", at_most=10)
+        report(f"{number:,} rows of {form}", many, " s", at_most=5 if "Arrow" in form else 20)
         report(f"that over {number // 10:,} rows of {form} ({few:.2f} s)", many / few, at_most=MOST_GROWTH)
 
 

@@ -44,7 +44,8 @@ def compare(title, dataset, tokenizer, shuffle, at_least):
     assert set(rows.values()) == {len(dataset)}
     report(f"loading, {title}", seconds["DataLoader"] / seconds[FIRST], at_least=at_least)
     report(f"a later epoch, {title}", seconds["DataLoader"] / seconds[LATER])
-    report("the first epoch, beside the best stock setting", min(map(seconds.get, tuned)) / seconds[FIRST], at_least=1)
+    best_gain = min(map(seconds.get, tuned)) / seconds[FIRST]
+    report("the first epoch, beside the best stock setting", best_gain, at_least=12 if shuffle else 3.5)
     report("a later epoch's time over the limit's", seconds[LATER] / seconds[LIMIT])
 
 
@@ -53,5 +54,5 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         datasets.Dataset.from_list(random_rows(12800)).save_to_disk(folder)
         dataset = datasets.load_from_disk(folder)
-        compare("shuffled by the loader", dataset, tokenizer, True, 30)
+        compare("shuffled by the loader", dataset, tokenizer, True, 40)
         compare("after Dataset.shuffle()", dataset.shuffle(seed=0), tokenizer, False, None)

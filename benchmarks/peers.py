@@ -109,5 +109,5 @@ def own_share(model, run, processor=None):
 
 def report_evaluation(what, seconds, peers, at_least):
     report(f"{what}, beside the defaults", seconds[DEFAULT] / seconds[OURS], at_least=at_least)
-    report(f"{what}, beside the best Trainer", min(map(seconds.get, peers)) / seconds[OURS], at_least=0.9)
+    report(f"{what}, beside the best Trainer", min(map(seconds.get, peers)) / seconds[OURS], at_least=1.5)
     report("our time over the limit's", seconds[OURS] / seconds[LIMIT])

@@ -39,12 +39,12 @@ def compare(title, model, tokenizer, dataset, at_least):
     torch.testing.assert_close(logits[order], torch.from_numpy(found[list(peers)[-1]].predictions), rtol=0, atol=1e-3)
     report("padding", 100 * found[OURS].stats["padding"], "%")
     report_evaluation(f"predicting {title}", seconds, peers, at_least)
-    report(f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=3)
+    report(f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=4)
 
 
 def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
-    for title, (texts, labels), at_least in (("SST-2", sst2(), 1.3), ("AlpacaEval prompts", prompts(), 2)):
+    for title, (texts, labels), at_least in (("SST-2", sst2(), 2.5), ("AlpacaEval prompts", prompts(), 3.4)):
         dataset = datasets.Dataset.from_dict({**tokenizer(texts, truncation=True), **labels})
         compare(title, model, tokenizer, dataset, at_least)

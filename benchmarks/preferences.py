@@ -225,7 +225,7 @@ def chats(training):
         return step
 
     seconds = race_steps("Fine-tuning on chats", {name: partial(watched, name) for name in contenders}, peer)
-    report("fine-tuning on packed chats", seconds[peer] / seconds[packed], at_least=1)
+    report("fine-tuning on packed chats", seconds[peer] / seconds[packed], at_least=1.15)
     report("memory for packed chats, over trl's", peaks[packed] / peaks[peer], at_most=1)
     report("fine-tuning on shared chats", seconds[peer] / seconds[OURS])
     report("tokens, beside the shared ones", positions(rows, collators[packed]) / positions(rows, collators[OURS]))
@@ -246,8 +246,8 @@ def main():
         arc, gsm8k = (list(islice(source(training.tokenizer), 8)) for source in (from_arc, from_gsm8k))
         training.bf16, size = trls_best(training, arc)
         print(f"\nAll train in {'bfloat16 autocast' if training.bf16 else 'float32'}, in which trl is quickest")
-        dpo(training, "ARC-Easy", arc, size, at_least=1.6)
+        dpo(training, "ARC-Easy", arc, size, at_least=2.3)
         dpo(training, "GSM8K", gsm8k[:4], size, at_least=None)
-        groups(training, "ARC-Easy", arc[:3], at_least=2.5)
+        groups(training, "ARC-Easy", arc[:3], at_least=3.3)
         groups(training, "GSM8K", gsm8k[:2], at_least=None)
         chats(training)

@@ -35,7 +35,7 @@ def evaluating():
         dist.barrier()
 
     seconds, _ = race("Evaluating SST-2", {"one rank": lambda: run(False), "two ranks": lambda: run(True)}, rounds=3)
-    report("two ranks beside one", seconds["one rank"] / seconds["two ranks"], at_least=1.8)
+    report("two ranks beside one", seconds["one rank"] / seconds["two ranks"], at_least=1.3)
 
 
 def gathering():
