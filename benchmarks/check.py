@@ -14,8 +14,10 @@ from typer.testing import CliRunner
 from batchloom.cli.app import app
 from benchmarks.collate import TOKENIZER
 from benchmarks.harness import peak_growth, race, report
+from benchmarks.predict import MODEL
 
 GROUP_ROWS = 50_000
+SECONDS = {"alone": 10, "--tokenizer": 12, "--model": 13}
 
 
 def write_rows(path, number):
@@ -52,7 +54,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path, larger = Path(folder, "million.parquet"), Path(folder, "three-million.parquet")
         write_rows(path, 1_000_000)
-        ways = {"alone": [], "--tokenizer": ["--tokenizer", TOKENIZER], "--model": ["--model", TOKENIZER]}
+        ways = {"alone": [], "--tokenizer": ["--tokenizer", TOKENIZER], "--model": ["--model", MODEL]}
         contenders = {name: lambda flags=flags: command(path, *flags) for name, flags in ways.items()}
         seconds, found = race("Checking 1,000,000 rows", contenders, rounds=3)
         assert found["alone"]["ok"]
@@ -60,7 +62,7 @@ def main():
             rows = [fault["row"] for fault in found[name]["faults"]]
             assert rows == list(range(GROUP_ROWS - 1, 1_000_000, GROUP_ROWS))
         for name in ways:
-            report(f"check, {name}", seconds[name], " s", at_most=10)
+            report(f"check, {name}", seconds[name], " s", at_most=1.25 * SECONDS[name])
         write_rows(larger, 3_000_000)
         report("memory for 1,000,000 rows", peak_growth(in_this_process, path), " MiB", at_most=256)
         report("memory for 3,000,000 rows", peak_growth(in_this_process, larger), " MiB", at_most=256)

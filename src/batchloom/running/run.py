@@ -49,7 +49,7 @@ from batchloom.running.output.sinks import OnDisk, Sink
 
 
 def executor_for(model: ModelInfo, collator: CollatorInfo, options: Options, transfer: Transfer) -> ForwardExecutor:
-    if options.step is Generate:
+    if options.step is Generate:  # type: ignore[comparison-overlap]
         raise BatchError("step= takes an instance. Write Generate(max_new_tokens=...).")
     if isinstance(options.step, Generate):
         return GenerateExecutor(model, collator, options, options.step, transfer)
