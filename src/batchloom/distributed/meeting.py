@@ -21,7 +21,7 @@ MEETING_SECONDS, PASS_SECONDS = 20.0, 5.0
 _MEETING, _STEPS = "batchloom/meeting", "batchloom/steps"
 
 
-def store_of(ranks: Ranks) -> Any:
+def _store_of(ranks: Ranks) -> Any:
     group: Any = dist.group.WORLD if ranks.group is None else ranks.group
     return group.get_group_store()
 
@@ -34,8 +34,9 @@ def _polling() -> Iterator[float]:
         time.sleep(min(0.001 + waited / 10, 0.25))
 
 
-def meet(store: Any, ranks: Ranks) -> int | None:
+def meet(ranks: Ranks) -> int | None:
     """The number of this meeting if every rank comes to it, so that collectives may follow. All get the same answer."""
+    store = _store_of(ranks)
     number = next(number for number in itertools.count() if not store.check([f"{_MEETING}/{number}"]))
     outcome, arrivals = f"{_MEETING}/{number}", f"{_MEETING}/{number}/arrivals"
     if store.add(arrivals, 1) == ranks.size:
@@ -47,8 +48,8 @@ def meet(store: Any, ranks: Ranks) -> int | None:
 class StepCounts:
     """How many steps each rank's pass over a stream has, as far as it has been read. Only an ended rank ever waits."""
 
-    def __init__(self, store: Any, ranks: Ranks, name: str) -> None:
-        self._store, self._keys = store, [f"{_STEPS}/{name}/{rank}" for rank in range(ranks.size)]
+    def __init__(self, ranks: Ranks, name: str) -> None:
+        self._store, self._keys = _store_of(ranks), [f"{_STEPS}/{name}/{rank}" for rank in range(ranks.size)]
         self._own = self._keys[ranks.rank]
         self.endings: list[Any] | None = None
 

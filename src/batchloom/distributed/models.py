@@ -114,7 +114,6 @@ class ShardedWeights:
             for index, module in enumerate(self._modules):
                 stack.callback(self._reshard, index)
                 if index and isinstance(module, nn.Linear):
-                    self._reshard(index)
                     stack.enter_context(_called_together(module, self._gathered_with(index)))
                 # `generate` calls an encoder directly, which may use the root's embeddings.
                 for part in [module, *(module.children() if index == 0 else ())]:
@@ -135,6 +134,7 @@ class ShardedWeights:
 
     def _gathered_with(self, head: int) -> list[nn.Module]:
         """The modules that are sharded as one with this one, as the last norm often is with the vocabulary head."""
+        self._reshard(head)
         sharded = [index for index in range(len(self._modules)) if self._is_sharded(index) and index != head]
         self._modules[head].unshard()
         others = [self._modules[index] for index in sharded if not self._is_sharded(index)]

@@ -23,7 +23,7 @@ from batchloom.hf.arrays import Arrays
 from batchloom.hf.columns import TrainerData, trial_batch
 from batchloom.hf.generation import TrainerGenerate
 from batchloom.hf.scoring import Progress, RowsInOrder, Scoring
-from batchloom.hf.sharded import gathering_set_up, may_share_rows, stepping_together, whole_weights
+from batchloom.hf.sharded import gathering_set_up, may_run_different_batches, stepping_together, whole_weights
 from batchloom.hf.steps import INPUTS, LABEL_IDS, LOSSES, SmoothedLoss, TrainerStep
 from batchloom.hf.subclasses import has_own_loss, has_own_step
 from batchloom.results.keeper import DEFAULT_MEMORY_LIMIT, Keeper
@@ -186,7 +186,11 @@ class Evaluation:
         window = None if relay is None else lambda: _BATCHES_A_WINDOW * trainer.args.eval_batch_size
         options = replace(self._options, step=step, keep=kept_names(keep), wants_loss=wants_loss, loss=loss)
         alone = trainer.args.world_size == 1
-        if gathers and not alone and (step is not self._step or self._generates or not may_share_rows(trainer)):
+        if (
+            gathers
+            and not alone
+            and (step is not self._step or self._generates or not may_run_different_batches(trainer))
+        ):
             # Ranks that split the weights of each product lose nothing by it.
             if (getattr(trainer.model, "tp_size", None) or 1) < trainer.args.world_size:
                 warn(f"under {gathers} all ranks must run the same modules, so here each of them runs every row.")

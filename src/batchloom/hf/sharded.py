@@ -29,8 +29,8 @@ def whole_weights(model: Any) -> AbstractContextManager[Any]:
     return type(model).summon_full_params(model, recurse=False, writeback=False) if is_fsdp1(model) else nullcontext()
 
 
-def may_share_rows(trainer: Any) -> bool:
-    """Whether ranks may run different batches. Text does not go through a tower for pictures or sound."""
+def may_run_different_batches(trainer: Any) -> bool:
+    """Not where ranks split each product, or where text would skip a tower that pictures or sound go through."""
     has_towers = getattr(getattr(trainer.model, "config", None), "sub_configs", None)
     return not (has_towers or uses_tensor_parallelism(trainer))
 

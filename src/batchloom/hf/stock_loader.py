@@ -6,7 +6,7 @@ from typing import Any
 
 from batchloom.distributed.agreement import require_same
 from batchloom.distributed.lockstep import Lockstep
-from batchloom.distributed.meeting import meet, store_of
+from batchloom.distributed.meeting import meet
 from batchloom.distributed.ranks import Ranks
 from batchloom.loading.same_data import require_same_rows
 from batchloom.loading.sources import IndexedRows
@@ -19,7 +19,7 @@ def require_same_batches(loader: Any) -> None:
     unshared, ranks = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None), Ranks()
     if unshared is None or ranks.size == 1:
         return
-    if (store := store_of(ranks)) is not None and meet(store, ranks) is None:
+    if meet(ranks) is None:
         return
     lockstep = Lockstep(ranks)
     with lockstep.guard():

@@ -226,9 +226,12 @@ class TrainerMixin(_Host):  # type: ignore[misc]
         self.results, rows, data = None, getattr(dataloader, _ROWS, None), None
         predicts = not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only)
         loop, given = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
+
+        def stock(loader: Any) -> Any:
+            return loop(loader, *given)
+
         if rows is not None and uses_xla(self):
-            data = TrainerData(self, dataloader, rows)
-            return one_row_a_step(self, lambda loader: loop(loader, *given), data, metric_key_prefix)
+            return one_row_a_step(self, stock, TrainerData(self, dataloader, rows), metric_key_prefix)
         random_state = torch.get_rng_state()
         try:
             if rows is None or uses_context_parallelism(self):
@@ -245,7 +248,7 @@ class TrainerMixin(_Host):  # type: ignore[misc]
             if not may_run_in_stock_loop(self, error):
                 raise
             torch.set_rng_state(random_state)  # Training goes on as if only the stock loop had run.
-            return in_stock_loop(self, lambda loader: loop(loader, *given), dataloader, data, self._run_options, error)
+            return in_stock_loop(self, stock, dataloader, data, self._run_options, error)
         output.metrics.update(timings)  # type: ignore[union-attr]
         self._evaluated = description != "Prediction"
         return output

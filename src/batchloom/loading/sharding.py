@@ -9,7 +9,7 @@ from typing import Any
 from batchloom.core.errors import warn
 from batchloom.distributed.agreement import require_same
 from batchloom.distributed.lockstep import Lockstep
-from batchloom.distributed.meeting import StepCounts, meet, store_of
+from batchloom.distributed.meeting import StepCounts, meet
 from batchloom.distributed.ranks import Ranks
 from batchloom.loading.digest import same_draws
 from batchloom.loading.passes import Pass, Share
@@ -36,7 +36,7 @@ class Sharding:
         if not self._is_due or (ranks := Ranks(self._group)).size != self.share.ranks:
             return
         self._is_due = False
-        self._meeting = meet(store_of(ranks), ranks)
+        self._meeting = meet(ranks)
         if self._meeting is None:
             warn(
                 "the other ranks did not make this loader at the same time, so its seed and data are not compared "
@@ -60,8 +60,7 @@ class Sharding:
         """For the pass that starts now. Only passes that all ranks ended together count, so the names stay alike."""
         if self._meeting is None or not isinstance(self._plan.source, UsersStream):
             return None
-        ranks = Ranks(self._group)
-        return StepCounts(store_of(ranks), ranks, f"{self._meeting}/{epoch}/{self._passes[epoch]}")
+        return StepCounts(Ranks(self._group), f"{self._meeting}/{epoch}/{self._passes[epoch]}")
 
     def leave(self, ended: Pass, is_last: bool) -> None:
         """`is_last` says that no other pass of this loader is under way."""

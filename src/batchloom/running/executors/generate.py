@@ -160,15 +160,14 @@ class GenerateExecutor(ForwardExecutor):
         self.stock = self.generate.bind(model, collator.tokenizer, options)
         super().__init__(model, collator, options, self.generate, transfer)
         self.growth = step.max_new_tokens, self.stock.options.copies
-        self._slow = self.stock.options.forced_rung(model)
 
     def groups(self, batch: PreparedBatch) -> Sequence[Hashable] | None:
         others = super().groups(batch) or [None] * len(batch)
         keys = self.stock.group_keys(batch.batch)
-        if self._slow is not None and self.forced_rung is None:
-            self.forced_rung = self._slow[0].name
-            how = "one at a time" if self._slow[0] is ALONE else "only beside rows of the same length"
-            warn(f"with {self._slow[1]}, rows generate {how}, which is slow.")
+        if (rung := self.stock.forced_rung) is not None and self.forced_rung is None:
+            self.forced_rung = rung.name
+            how = "one at a time" if rung is ALONE else "only beside rows of the same length"
+            warn(f"with {self.stock.forced_by}, rows generate {how}, which is slow.")
         return list(zip(others, keys, strict=True))
 
     def call(self, batch: Batch, logits: dict[int, Logits] | None) -> tuple[Any, Terms | None]:

@@ -16,7 +16,7 @@ from batchloom.core.tree import Path, map_leaves
 from batchloom.running.executors.base import Logits
 from batchloom.running.executors.completions import Completion, Watcher
 from batchloom.running.executors.generation_options import GenerationOptions, generator_of
-from batchloom.running.executors.ladder import ALONE, EQUAL_SHAPES
+from batchloom.running.executors.ladder import ALONE, EQUAL_SHAPES, Rung
 from batchloom.running.executors.sampling import sample_seed
 
 TIMES = "token_timestamps"
@@ -45,7 +45,8 @@ class StockGenerate:
     ) -> None:
         self._step, self._info, self._quiet_fields = step, info, quiet_fields
         self.options, self.wants_log_probs = options, wants_log_probs
-        self._rung = (options.forced_rung(info) or [None])[0]
+        self.forced_rung: Rung | None
+        self.forced_rung, self.forced_by = options.forced_rung(info) or (None, "")
         self.logits: dict[int, Logits] | None = None
 
     def __call__(self, model: Any, batch: Batch) -> list[list[Completion]]:
@@ -53,7 +54,7 @@ class StockGenerate:
         groups: dict[Hashable, list[tuple[int, int]]] = {}
         for position, key in enumerate(self.group_keys(batch)):
             for number in range(self.options.sample_count):
-                groups.setdefault((key, number * (self._rung is ALONE)), []).append((position, number))
+                groups.setdefault((key, number * (self.forced_rung is ALONE)), []).append((position, number))
         completions: list[list[Completion]] = [[] for _ in row_ids]
         for group in groups.values():
             rows = batch.select([position for position, _ in group], multiple_of=1)
@@ -65,14 +66,14 @@ class StockGenerate:
 
     def group_keys(self, batch: Batch) -> list[Hashable]:
         """Rows generate together only where that cannot change what they generate."""
-        if self._rung is ALONE:
+        if self.forced_rung is ALONE:
             return list(range(batch.num_rows))
         info, placed = self._info, batch.placements()
         lengths = {
             name: placed[name,][1].layout.shapes[:, 0].tolist() if (name,) in placed else [0] * batch.num_rows
             for name in (IDS, "decoder_input_ids")
         }
-        by_length = self._rung is EQUAL_SHAPES
+        by_length = self.forced_rung is EQUAL_SHAPES
         # A prompt longer than `room` runs alone: it may end in time, but a batch would carry it past the last position.
         room = None if info.is_encoder_decoder or info.context is None else info.context - self._step.max_new_tokens
         # A row that reaches the switch of a rotary scaling would take the others across it.
