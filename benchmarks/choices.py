@@ -126,7 +126,7 @@ def tokens(name, scale):
         what = f"{name}, {RACES[case][0]}: {sum(counts):,} computed"
         report(f"{what}, over the distinct ones", sum(counts) / distinct, at_most=1.05)
         report(f"over the {needed:,} that another follows, which alone must be computed", sum(counts) / needed)
-        report(f"{name}, {RACES[case][0]}: batchloom's own share, tokenising included", 100 * share, "%", at_most=10)
+        report(f"{name}, {RACES[case][0]}: batchloom's own share, tokenising included", 100 * share, "%", at_most=3)
 
 
 def nothing_to_share(name, scale):

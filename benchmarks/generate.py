@@ -140,7 +140,7 @@ def overheads(model, tokenizer):
 
     print(f"\n{len(rows)} questions, {CASES['examples'][0]}")
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel())):
-        report("batchloom's own share of generating", 100 * own_share(model, run), "%", at_most=6.5)
+        report("batchloom's own share of generating", 100 * own_share(model, run), "%", at_most=3)
     report_positions("generating", sum(positions), prompts, answers, at_most=1.05)
 
 

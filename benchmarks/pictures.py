@@ -83,9 +83,9 @@ def speed(folder):
     torch.testing.assert_close(float(means.mean()), found[DEFAULT], rtol=1e-3, atol=0)
     report("pictures, beside the defaults", seconds[DEFAULT] / seconds[OURS], at_least=1.6)
     report("pictures, beside the best Trainer", min(map(seconds.get, peers)) / seconds[OURS], at_least=1.3)
-    report("pictures: our share", 100 * shares[0], "%", at_most=10.5)
+    report("pictures: our share", 100 * shares[0], "%", at_most=3)
     share = own_share(model, lambda: evaluate(model, processor, rows * COUNTED_COPIES), processor)
-    report(f"pictures: our share on {COUNTED_COPIES * len(rows)} questions", 100 * share, "%", at_most=4)
+    report(f"pictures: our share on {COUNTED_COPIES * len(rows)} questions", 100 * share, "%", at_most=3)
 
 
 def small_model_on(copies):
@@ -104,8 +104,8 @@ def memory():
     with ThreadPoolExecutor(2) as pool:
         many, some, few = pool.map(functools.partial(peak_growth, small_model_on), (100, 10, 1))
     print(f"\nA one-layer model's process grows by {few:,.0f}, {some:,.0f} and {many:,.0f} MiB")
-    report("memory on 600 pictures over 60", some / few, at_most=2)
-    report("memory on 6,000 pictures over 600", many / some, at_most=2)
+    report("memory on 600 pictures over 60", some / few, at_most=1.2)
+    report("memory on 6,000 pictures over 600", many / some, at_most=1.2)
 
 
 def main():

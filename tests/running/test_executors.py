@@ -204,20 +204,12 @@ def test_each_row_comes_out_once_with_its_results_alone(subject):
     subject.assert_as_alone(finished, range(len(ROWS)))
 
 
-# Precision has no bearing on the order of events.
-in_float32 = pytest.mark.parametrize(
-    "subject", [case for case in cases() if case.values[0][2].tolerance < 1e-3], indirect=True
-)
-
-
-@in_float32
 def test_reading_may_stop_after_any_rows(subject):
     for ids in ([0, 1, 5], [2, 3], [4]):
         subject.submit(ids)
     subject.assert_as_alone(list(iter(lambda: next(subject.executor.finished(wait=True), None), None)), range(6))
 
 
-@in_float32
 def test_after_an_error_it_holds_no_rows_and_goes_on(subject):
     subject.submit([0, 1], [ROWS[0], {**ROWS[1], "input_ids": [5, VOCAB]}])
     subject.submit([2, 3])
