@@ -213,9 +213,19 @@ def test_other_settings_are_another_run(causal, tmp_path, flags):
     assert (result.exit_code, "holds another evaluation" in result.stderr) == (3, True)
 
 
-def in_chat(saved, messages, answer):
-    before = saved[2].apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+def in_chat(saved, messages, answer, tools=None):
+    before = saved[2].apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=True)
     return log_prob(saved, before, f"{answer}<|im_end|>")
+
+
+@pytest.mark.parametrize("column", ["tools", "Tools"])
+def test_the_template_gets_the_tools(causal, tmp_path, column):
+    (asked, choices, _), tools = QUIZ[0], [{"name": "f"}]
+    data = write_table(tmp_path, [{**ROWS[0], column: tools}], "csv")
+    assert "not given" not in figures("evaluate", causal[0], data, "--chat", "--out", tmp_path / "out")["said"]
+    expected = [in_chat(causal, [user(asked)], text, tools) for text in choices]
+    assert expected != [in_chat(causal, [user(asked)], text) for text in choices]
+    assert_stored(tmp_path / "out", [expected])
 
 
 def test_in_a_chat_the_examples_are_earlier_turns(causal, tmp_path):

@@ -259,6 +259,18 @@ def test_only_a_row_that_fails_alone_is_blamed(ids, culprit):
     assert caught.value.row == 6
 
 
+@pytest.mark.parametrize("sound_rows", [0, 1])
+def test_an_option_may_be_at_fault_until_a_row_has_run(sound_rows):
+    def step(_, batch):
+        seen.append(int(batch["x"]))
+        return batch["x"] * (1 / (seen[-1] in seen[:sound_rows]))
+
+    seen = []
+    with pytest.raises(bl.BatchError, match="fails on this row") as caught:
+        bl.evaluate(None, [{"x": 0}, {"x": 1}], step=step, keep="output", batch_size=1)
+    assert ("No other row has run" in str(caught.value)) == (not sound_rows)
+
+
 def test_a_collator_that_edits_its_rows_gets_fresh_ones():
     def ending(rows):
         for row in rows:

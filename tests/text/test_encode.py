@@ -291,6 +291,16 @@ def test_mixed_rows_are_scored_as_each_alone(convert):
         assert_close(results[number]["loss"], model(ids, labels=labels).loss.detach())
 
 
+@pytest.mark.parametrize("convert", [iter, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()])
+def test_a_stream_that_mixes_plain_text_and_completions(convert):
+    blank = dict.fromkeys(["text", "prompt", "completion"])
+    rows = [{**blank, "prompt": "the answer is", "completion": " yes"}, *[{**blank, "text": "hello there"}] * 600]
+    masks = [row["completion_mask"] for row in bl.encode(convert(rows), TOKENIZER)]
+    assert masks == [row["completion_mask"] for row in bl.encode(rows, TOKENIZER)]
+    with pytest.warns(bl.BatchWarning, match="began with plain text.* empty prompt.* the first is dataset row 512"):
+        list(bl.encode(convert(rows[::-1]), TOKENIZER))
+
+
 def test_rows_are_tokenised_many_at_a_time(monkeypatch):
     calls, real = [], type(TOKENIZER).__call__
     monkeypatch.setattr(type(TOKENIZER), "__call__", lambda *a, **k: calls.append(1) or real(*a, **k))

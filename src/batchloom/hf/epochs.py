@@ -14,6 +14,7 @@ from batchloom.core.errors import BatchError, warn
 from batchloom.hf.subclasses import shares_rows_between_ranks
 from batchloom.loading.loader import Loader, loader
 from batchloom.loading.sizes import Lengths
+from batchloom.loading.sources import tell_epoch
 
 _PLAN_FILE = "batchloom_loader.json"
 
@@ -86,9 +87,7 @@ class Epochs(TrainerCallback):
         self._epoch = 0 if self._is_stream else math.floor(state.epoch or 0)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        target = self.collator if self.loader is None else self.loader
-        if hasattr(target, "set_epoch"):
-            target.set_epoch(self._epoch)
+        tell_epoch(self.collator if self.loader is None else self.loader, self._epoch)
         self._epoch += 1
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from batchloom.batching.reading import Rows, check_rows, raw_columns, read_colum
 from batchloom.core.errors import BatchError, require_positive, warn
 from batchloom.core.layout import Array
 from batchloom.core.tree import name_of
-from batchloom.loading.sources import ArrowRows, DatasetRows, Source, Stream, is_instance, open_source
+from batchloom.loading.sources import ArrowRows, DatasetRows, Source, Stream, is_instance, open_source, tell_epoch
 
 _BLOCK_ROWS, _STREAM_BLOCK_ROWS = 4096, 64
 
@@ -63,8 +63,7 @@ class Blocks:
             yield from table.to_pylist()
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source.data, "set_epoch"):
-            self._source.data.set_epoch(epoch)
+        tell_epoch(self._source.data, epoch)
 
     def tables(self) -> Iterator[pa.Table]:
         joiner = _Joiner()

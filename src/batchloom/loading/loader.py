@@ -22,7 +22,7 @@ from batchloom.loading.passes import Pass, Place
 from batchloom.loading.plan import Budget, Job, Plan
 from batchloom.loading.sharding import Sharding
 from batchloom.loading.sizes import Lengths, RowSizer, check_lengths
-from batchloom.loading.sources import IndexedRows, Stream, open_source
+from batchloom.loading.sources import IndexedRows, Stream, open_source, tell_epoch
 from batchloom.loading.stream_marks import NO_MARKS, other_data
 
 STATE_VERSION = 2
@@ -207,8 +207,7 @@ class Loader(DataLoader[Any]):
             if isinstance(self._plan.source, Stream):
                 self._jobs.follow(self._plan)
         for part in (self.collator, self._jobs.plan.source):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
+            tell_epoch(part, epoch)
 
     def _digest_data(self) -> dict[str, str]:
         """Only of rows that are at hand. Those that a dataset makes may rightly differ after a restart."""

@@ -192,6 +192,12 @@ class DatasetRows(IndexedRows):
         return self.data[start:stop]
 
 
+def tell_epoch(target: Any, epoch: int) -> None:
+    """Tell a dataset or a collator the epoch, if it takes one."""
+    if hasattr(target, "set_epoch"):
+        target.set_epoch(epoch)
+
+
 class Stream:
     """Any iterable of rows, or of Arrow tables."""
 

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from batchloom.batching.reading import ARROW_TABLES, Rows, require_mapping
 from batchloom.core.errors import BatchError
 from batchloom.core.layout import Array
-from batchloom.loading.sources import IndexedRows, LargeRows, Stream
+from batchloom.loading.sources import IndexedRows, LargeRows, Stream, tell_epoch
 
 Row = dict[str, Any]
 # With `True` it gives the row's outline, whose inputs have their shapes but no values.
@@ -47,8 +47,7 @@ class ConvertedStream(IterableDataset[Row]):
             row_id += 1
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source.data, "set_epoch"):
-            self._source.data.set_epoch(epoch)
+        tell_epoch(self._source.data, epoch)
 
 
 def _converted(rows: Rows, row_ids: Iterable[int], convert: Convert, is_outline: bool) -> Iterator[Row]:

@@ -14,7 +14,16 @@ from batchloom.batching.names import COMPLETION, IDS
 from batchloom.batching.processors import hears, sees
 from batchloom.batching.reading import ARROW_TABLES, Rows
 from batchloom.core.errors import BatchError, count, dataset_row, warn
-from batchloom.loading.sources import IndexedRows, LargeRows, Stream, UsersStream, features_in, is_instance, open_source
+from batchloom.loading.sources import (
+    IndexedRows,
+    LargeRows,
+    Stream,
+    UsersStream,
+    features_in,
+    is_instance,
+    open_source,
+    tell_epoch,
+)
 from batchloom.media.rows import Convert, ConvertedRows, ConvertedStream
 from batchloom.media.speech import Speech
 from batchloom.media.vision import Vision
@@ -24,6 +33,10 @@ from batchloom.text.examples import COLUMNS, LABEL
 Fields = dict[str, Any]
 # A tokenizer's encodings take a hundred times the room of their text.
 _BLOCK_ROWS = 256
+_LATE_MASKS = (
+    "this stream began with plain text, which got no completion_mask and so cannot be batched with the rows that have "
+    "one. Give that text as a completion with an empty prompt. A mask goes to {}"
+)
 _START: dict[str, Any] = {"source": None, "given": 0, "rows": 0}
 
 
@@ -191,15 +204,13 @@ class EncodedStream(IterableDataset[Any]):
             self._place = _START
 
     def _encoded(self, rows: Rows, first: int) -> Iterable[Any]:
-        gained = _with_masks(self._job.block(rows, range(first, first + len(rows))))
-        self._job.say(is_done=False)
+        gained = self._job.of_stream(rows, range(first, first + len(rows)))
         if isinstance(rows, ARROW_TABLES):
             return [_joined(rows, _table(gained, first, gained[0]))]
         return ({**row, **fields} for row, fields in zip(rows, gained, strict=True))
 
     def set_epoch(self, epoch: int) -> None:
-        if hasattr(self._source.data, "set_epoch"):
-            self._source.data.set_epoch(epoch)
+        tell_epoch(self._source.data, epoch)
 
 
 class _Job:
@@ -212,6 +223,7 @@ class _Job:
         self.block_rows = MEDIA_BLOCK_ROWS if self.media else _BLOCK_ROWS
         self._noticed: dict[str, tuple[int, int]] = {}  # How many rows, and the first.
         self._said: set[str] = set()
+        self._gives_masks = self._gave_rows_without = False
 
     def block(self, rows: Rows, row_ids: Sequence[int], from_arrow: bool = False) -> list[Fields]:
         if isinstance(rows, ARROW_TABLES):
@@ -267,9 +279,17 @@ class _Job:
 
     def map_batch(self, batch: dict[str, list[Any]], row_ids: list[int]) -> dict[str, list[Any]]:
         rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-        gained = _with_masks(self.block(rows, row_ids, from_arrow=True))
+        return _columns(self.of_stream(rows, row_ids, from_arrow=True))
+
+    def of_stream(self, rows: Rows, row_ids: Sequence[int], from_arrow: bool = False) -> list[Fields]:
+        """Once a row has had a mask, all later ones get one. The rows that went before cannot be given one."""
+        gained = _with_masks(self.block(rows, row_ids, from_arrow), self._gives_masks)
+        self._gives_masks = any(COMPLETION in fields for fields in gained[:1]) or self._gives_masks
+        if self._gives_masks and self._gave_rows_without:
+            self._notice(_LATE_MASKS, row_ids[0])
+        self._gave_rows_without |= not self._gives_masks
         self.say(is_done=False)
-        return _columns(gained)
+        return gained
 
 
 def _with_masks(gained: list[Fields], always: bool = False) -> list[Fields]:

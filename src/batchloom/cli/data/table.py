@@ -129,6 +129,11 @@ class Table:
             )
         return found[0]
 
+    @property
+    def tools(self) -> str | None:
+        """The column with the tools of each row's chat, if there is one."""
+        return self.named("tools", "the header") if self.has("tools") else None
+
     def has(self, name: str) -> bool:
         return bool(self._like([name]))
 

@@ -46,7 +46,8 @@ class ChoiceTask(Task):
         return self.questions.describe()
 
     def other_columns(self) -> list[str]:
-        return self.questions.choices
+        tools = self.table.tools if self.questions.is_chat else None
+        return [*self.questions.choices, *filter(None, [tools])]
 
     def how_to_use(self, unused: str) -> str:
         return f"To include it, pass a template such as --prompt '{{{unused}}}\\n{{{(self.texts or [unused])[0]}}}'."

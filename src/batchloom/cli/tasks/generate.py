@@ -74,7 +74,7 @@ class GenerateTask(Task):
         self._is_chat, self._chats = wants_chat(options, self.tokenizer, by_default=True), Chats(self.tokenizer)
         self._exercises = Exercises(self.table, options, self.scores, self._is_chat)
         self.texts, self.label = self._exercises.prompts.columns, self._exercises.label
-        self._tools = [self.table.named("tools", "--text")] if self._is_chat and self.table.has("tools") else []
+        self._tools = self.table.tools if self._is_chat else None
         self._shots = Shots(setup, lambda table: Exercises(table, options, True, self._is_chat).solved)
         self.notes = self.stored = ("reference",) if self.scores else ()
         try:
@@ -95,7 +95,7 @@ class GenerateTask(Task):
         return chosen + self._shots.describe() + "; with the chat template" * self._is_chat + stops
 
     def other_columns(self) -> list[str]:
-        return self._tools
+        return [self._tools] if self._tools else []
 
     def how_to_use(self, unused: str) -> str:
         return f"To include it, pass a template such as --prompt '{{{unused}}}\\n{{{self.texts[0]}}}'."
@@ -118,7 +118,7 @@ class GenerateTask(Task):
 
     def encode(self, block: Block) -> list[Row | None]:
         given = list(self._exercises.rows(block))
-        tools = block.column(self._tools[0]) if self._tools else [None] * len(block)
+        tools = block.column(self._tools) if self._tools else [None] * len(block)
         texts = [self._whole_prompt(prompt, tools[at], block, at) for at, (prompt, *_) in enumerate(given)]
         # A chat template has written the special tokens already.
         options = {"add_special_tokens": not self._is_chat, "return_token_type_ids": False}

@@ -106,7 +106,7 @@ class Questions:
         prompts: Sequence[Any] = [None] * len(block)
         if self.prompts is not None:
             prompts = self.prompts.chats(block) if self.is_chat else self.prompts.texts(block)
-        tools = block.column("tools") if "tools" in self.table.columns else [None] * len(block)
+        tools = block.column(self.table.tools) if self.table.tools else [None] * len(block)
         rows = []
         for position, (choices, label) in enumerate(self._labelled(block)):
             rows.append({"prompt": prompts[position], "choices": choices, "tools": tools[position]})

@@ -52,8 +52,8 @@ class Transcripts:
                 flags = " ".join(f"--text {column}" for column in left)
                 warning(f"all of the text in {name!r} is scored. The file also has {left}: for that, pass {flags}.")
         self.columns = list(self.fields.values())
-        if "text" not in self.fields or len(self.fields) > 1:
-            self.fields |= {"tools": table.named("tools", "--text")} if table.has("tools") else {}
+        if not self.is_plain and table.tools:
+            self.fields["tools"] = table.tools
 
     @property
     def is_plain(self) -> bool:

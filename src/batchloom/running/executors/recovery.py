@@ -31,6 +31,7 @@ class Recovery:
         self._waiting: deque[PreparedBatch] = deque()
         self._pending = Pending()
         self._too_large: int | None = None
+        self._has_run_a_row = False
 
     def submit(self, batch: PreparedBatch) -> None:
         self._waiting.append(batch)
@@ -51,6 +52,7 @@ class Recovery:
         try:
             if (rows := next(self._inner.finished(wait and not self._waiting), None)) is not None:
                 ready.append(rows)
+                self._has_run_a_row = True
                 return True
         except _EXPLAINED:
             raise
@@ -119,6 +121,8 @@ class Recovery:
         others = {len(batch) - 1, len(batch) // 2} - {position}
         if not advice and others and all(attempt_on(run, np.array([other])).error for other in others):
             advice = "The other rows that were tried fail too, so the cause may not lie in the row."
+        elif not (advice or others or self._has_run_a_row):
+            advice = "Fix the row or remove it. No other row has run, so the cause may also lie in an option."
         problem = f"{_culprit(row)} fails on this row with {_named(error)}\n{advice or 'Fix the row or remove it.'}"
         # An empty row has no result of its own, but may do no harm in a padded batch.
         kind = NotByRowsError if field == IDS and not row.batch[IDS].numel() else BatchError
