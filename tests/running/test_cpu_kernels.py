@@ -43,3 +43,11 @@ def test_the_quicker_kernel_is_used_and_changes_only_rounding(family, size, kern
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     bl.evaluate(model, rows)
     assert not calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_row_maxima_are_torchs_with_ties_and_nan(dtype):
+    values = torch.randint(5, (6, 100), generator=torch.Generator().manual_seed(0)).to(dtype)
+    values[1, [40, 70]], values[2], values[3, 99] = torch.nan, -torch.inf, torch.inf
+    for own in (values, values.T, values[:0]):
+        torch.testing.assert_close(cpu_kernels.row_maxima(own), tuple(own.max(1)), rtol=0, atol=0, equal_nan=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import importlib
 import operator
 import os
@@ -18,7 +19,7 @@ import torch
 
 from batchloom.batching.reading import read_column
 from batchloom.core.errors import BatchError, option, warn
-from batchloom.core.ragged import Ragged, as_numpy, fill_value
+from batchloom.core.ragged import Ragged, as_numpy, as_tensor, fill_value
 from batchloom.core.tree import Path, is_under, name_of, nest
 from batchloom.results import export
 from batchloom.results.chunk import Chunk, Contents, loaded
@@ -27,6 +28,9 @@ from batchloom.results.opening import open_folder
 from batchloom.results.reader import ColumnReader
 from batchloom.results.record import Record
 from batchloom.results.scorecard import Column, Scorecard
+
+# So many values are padded at a time, which a processor's cache holds.
+_PADDED_AT_ONCE = 2**16
 
 
 class Results(Sequence[dict[str, Any]]):
@@ -174,12 +178,16 @@ class Results(Sequence[dict[str, Any]]):
             raise BatchError("its rows are not numbers with one number of axes. Use column().", field=name_of(path))
         widths = np.max([widths for _, _, widths in seen], axis=0).astype(int).tolist()
         dtype = functools.reduce(torch.promote_types, {dtype for _, dtype, _ in seen})
-        padded, unfilled = torch.empty((len(self), *widths), dtype=dtype), np.ones(len(self), bool)
+        # The rows land all over it. NumPy asks for large pages, with which that costs less.
+        padded = as_tensor(np.empty((len(self), *widths), as_numpy(torch.empty(0, dtype=dtype)).dtype), dtype)
+        unfilled, step = np.ones(len(self), bool), max(_PADDED_AT_ONCE // max(math.prod(widths), 1), 1)
         for ids, ragged in parts():
-            if ragged.values.numel():
-                rows = ids if self._contents.present is None else np.searchsorted(self._contents.present, ids)
-                as_numpy(padded)[rows] = as_numpy(Ragged(ragged.values.to(dtype), ragged.layout).pad(fill, widths))
-                unfilled[rows] = False
+            rows = ids if self._contents.present is None else np.searchsorted(self._contents.present, ids)
+            for start in range(0, len(rows), step) if ragged.values.numel() else ():
+                some = np.arange(start, min(start + step, len(rows)))
+                values = ragged.values[ragged.offsets[start] : ragged.offsets[some[-1] + 1]].to(dtype)
+                as_numpy(padded)[rows[some]] = as_numpy(Ragged(values, ragged.layout.take(some)).pad(fill, widths))
+                unfilled[rows[some]] = False
         if unfilled.any():
             as_numpy(padded)[unfilled] = fill_value(fill, dtype)
         return padded

@@ -1,4 +1,4 @@
-"""Quicker float32 matrix products on AMD processors.
+"""Quicker float32 kernels for a CPU: a row's maximum, and matrix products on AMD processors.
 
 torch sends `linear` to MKL, which does not use its best kernels on them, but sends convolutions to oneDNN, which does.
 A 1x1 convolution is the same product. The choice goes by the processor's maker and never by timing, so that a run
@@ -70,7 +70,7 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     if len(rows) > _FEW_POSITIONS:
         return _convolved(rows, weight, bias).contiguous().view(shape)
     turned = _convolved(weight, rows) if len(rows) > _VERY_FEW_POSITIONS else _by_threads(weight, rows)
-    product = turned.T.contiguous().view(shape)
+    product = turned.T[:, None].contiguous().view(shape)  # With two axes, torch would copy on one thread.
     return product if bias is None else product.add_(bias)
 
 
@@ -86,6 +86,14 @@ def _convolved(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     else:
         product = functional.conv2d(image, weight[:, :, None, None], bias, dilation=_DILATION)
     return product[0, :, :, 0].T
+
+
+def row_maxima(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`values.max(1)`. NumPy finds the places with vector instructions, and torch one value at a time."""
+    if type(values) is not torch.Tensor or not values.is_cpu or values.dtype != torch.float32:
+        return values.max(1)
+    places = torch.from_numpy(values.numpy(force=True).argmax(1))
+    return values.gather(1, places[:, None])[:, 0], places
 
 
 class _QuickLinear(TorchFunctionMode):

@@ -19,6 +19,7 @@ from batchloom.running.executors.base import NotSharedError, Rows
 from batchloom.running.executors.bounds import without_labels
 from batchloom.running.executors.completions import Completion
 from batchloom.running.executors.cover import Cover
+from batchloom.running.executors.cpu_kernels import row_maxima
 from batchloom.running.executors.device import is_out_of_memory
 from batchloom.running.executors.forward import LOGIT_COLUMNS
 from batchloom.running.executors.generate import Generate, GenerateExecutor
@@ -153,14 +154,17 @@ class DecodeExecutor:
         while waiting:
             try:
                 if self._joins_prefix is None:
-                    self._try_out()
+                    with self._plain.kernels():
+                        self._try_out()
                 for batch in batches:
                     refuse_unknown_ids(self._model, without_labels(batch.batch))
                 for prompt in self._decode(*self._next_group(list(waiting))):
                     done.append(prompt)
                     del waiting[prompt]
-                    # A check then has several rows to choose from, and one of them can stand for all.
-                    if len(done) * self._samples * 2 >= self._slot_count or not waiting:
+                    # A check then has several rows to choose from, and one of them can stand for all. One that ended
+                    # at its first token could not, since it has been in no slot.
+                    took_steps = prompt.most == 1 or any(len(own.new) > 1 for own in prompt.completions.values())
+                    if (took_steps and len(done) * self._samples * 2 >= self._slot_count) or not waiting:
                         yield from self._results(done)
                         done = []
             except NotSharedError:
@@ -320,10 +324,10 @@ class DecodeExecutor:
         if not live[0].new:
             live[0].prompt.evidence = float(scores.max() - logits.logsumexp(1))
         if self._sampler is None:
-            best, chosen = scores.max(1)
+            best, chosen = row_maxima(scores)
         else:
             tokens, scores = self._sampler.noisy(scores, [own.generator for own in live])  # type: ignore[misc]
-            best, places = scores.max(1)
+            best, places = row_maxima(scores)
             chosen = tokens.gather(1, places[:, None])[:, 0]
         if best.isnan().any():  # A mask does not hold NaN back, so it may have come from another row.
             raise NotSharedError("a logit is NaN")

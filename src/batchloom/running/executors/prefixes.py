@@ -147,7 +147,8 @@ class PrefixExecutor:
         if not len(live := np.flatnonzero(scored.any(1))):
             return TargetScores(torch.zeros(0), torch.zeros(0, dtype=torch.bool)), {}
         if not self._has_tried:
-            self._require_fit(batch.unpadded([int(live[0])]))
+            with self._plain.kernels():
+                self._require_fit(batch.unpadded([int(live[0])]))
         # No token after a sequence's last scored position can change a score.
         scored, targets = scored[live], targets[live]
         lengths = scored.shape[1] - scored[:, ::-1].argmax(1)

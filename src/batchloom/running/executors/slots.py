@@ -66,7 +66,8 @@ class Slots(DynamicCache):
         slots, heads, _, size = keys.shape
         grouped = (query * (options.get("scale") or size**-0.5)).reshape(slots, heads, -1, size)
         before = _times_common(grouped, common_keys.mT)
-        scores = torch.cat([before, grouped @ keys.mT + options["attn_mask"].to(before.dtype)], -1)
+        # A CPU is quicker with the many keys on the left.
+        scores = torch.cat([before, (keys @ grouped.mT).mT + options["attn_mask"].to(before.dtype)], -1)
         weights = scores.softmax(-1, dtype=torch.float32).to(values.dtype)
         before, own = weights[..., : -self._width], weights[..., -self._width :]
         mixed = _times_common(before, common_values)

@@ -11,7 +11,7 @@ from torch import nn
 
 from batchloom.core.layout import Ints
 from batchloom.core.model import ModelInfo, text_config
-from batchloom.running.executors.cpu_kernels import linear
+from batchloom.running.executors.cpu_kernels import linear, row_maxima
 
 # On a CPU a tile of logits should stay in the cache. A GPU wants few, large ones.
 _TILE = {"cpu": (1024, 512)}
@@ -79,6 +79,8 @@ class Head:
     def scores(self, states: torch.Tensor, targets: torch.Tensor, owners: Ints | None = None) -> TargetScores:
         """Each state has one target, unless `owners` gives the state of each, in rising order."""
         positions, columns = tile_for(states.device)
+        if states.is_cpu and 16 * len(states) <= positions:  # So small a tile would cost more in calls than in work.
+            columns *= 8
         size = positions if self._is_plain() else positions // 8
         owners, targets = np.arange(len(states)) if owners is None else owners, targets.to(states.device)
         parts = []
@@ -107,7 +109,7 @@ class Head:
             within = (targets - start).clamp(0, logits.shape[1] - 1)
             picked = torch.where(within == targets - start, logits[places, within], picked)
             if self._finds_misses:
-                peak, place = logits.max(1)
+                peak, place = row_maxima(logits)
                 peaks.append(peak)
                 best.append(place + start)
             peak = (peaks[-1] if peaks else logits.amax(1)).nan_to_num(neginf=0)
