@@ -19,6 +19,7 @@ import torch
 import transformers
 
 missed = []
+_M_MMAP_THRESHOLD = -3
 
 
 def silence():
@@ -77,6 +78,11 @@ def forget_peak():
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     return mebibytes("VmRSS")
+
+
+def return_freed_blocks(size):
+    """glibc keeps freed blocks of up to 32 MiB for reuse. From now on it gives back those of `size` bytes or more."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
 
 
 def report(what, value, unit="x", at_least=None, at_most=None):

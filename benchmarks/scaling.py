@@ -1,7 +1,6 @@
 """Each public call on some rows and on ten times as many. The model does next to nothing, so the time is ours."""
 
 import collections
-import ctypes
 import itertools
 import logging
 import random
@@ -18,14 +17,13 @@ from transformers import AutoTokenizer
 import batchloom as bl
 from batchloom import hf
 from batchloom.lightning import DataModule, Evaluation
-from benchmarks.harness import forget_peak, mebibytes, report, trainer
+from benchmarks.harness import forget_peak, mebibytes, report, return_freed_blocks, trainer
 
 ROWS = 10_000
 # Sorting adds a logarithm, and ten times the rows no longer fit the processor's caches.
 MOST_GROWTH = 12
 # Below this, a peak is the allocator's doing.
 FEWEST_MEBIBYTES = 8
-_M_MMAP_THRESHOLD = -3
 
 
 class Cheap(LightningModule):
@@ -107,8 +105,7 @@ def seconds_of(few, many):
 
 
 def main():
-    # glibc reuses blocks of up to 32 MiB and maps larger ones anew, which would slow only the larger size.
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+    return_freed_blocks(2**20)  # Or only the larger size would pay for new pages.
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     print(f"\n{10 * ROWS:,} rows over {ROWS:,}")
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import importlib
+import math
 import operator
 import os
 import pathlib
