@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 VERSIONS := oldest transformers-4
 
-.PHONY: demo test test-gpu test-models test-versions test-install test-slow sweep lint docs bench
+.PHONY: demo test test-gpu test-models test-versions test-install test-slow fuzz sweep lint docs bench
 
 demo: .venv/installed
 	$(BIN)/batchloom demo
@@ -32,7 +32,10 @@ test-install: .venv/installed-dev
 	$(BIN)/pytest -q -m install
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(IN_PARALLEL) -m slow
+
+fuzz: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -m fuzz
 
 sweep: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.sweep

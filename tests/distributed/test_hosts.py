@@ -9,7 +9,6 @@ import time
 import uuid
 
 import pytest
-import torch
 
 import batchloom as bl
 from tests.support import assert_close, save_classifier
@@ -69,6 +68,8 @@ class Hosts:
 
 @pytest.fixture
 def hosts():
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("root may not make namespaces here, as in most containers")
     hosts = Hosts()
     try:
         hosts.connect()
@@ -116,4 +117,4 @@ def test_a_host_that_is_cut_off_is_an_error_on_both_and_the_run_resumes(hosts, j
     assert summary["metrics"] == pytest.approx(expected.metrics)
     found = bl.Results.open(tmp_path)
     assert found.column("text") == expected.column("text")
-    assert_close(torch.stack(found.column("logits")), torch.stack(expected.column("logits")))
+    assert_close(found.padded("logits"), expected.padded("logits"))

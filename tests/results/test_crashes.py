@@ -50,7 +50,7 @@ def wait_for_a_shard(out):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("kills", [3, pytest.param(200, marks=[pytest.mark.fuzz, pytest.mark.timeout(1800)])])
 def test_sigkill_at_any_moment_loses_no_row_and_repeats_none(tmp_path, kills):
     expected = {
         stream: outcome(evaluate(tmp_path / str(stream), data=iter(ROWS) if stream else ROWS))

@@ -23,7 +23,7 @@ from tests.results.job import ROWS, evaluate, outcome
 from tests.support import plain
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchloom.BatchWarning")
-DRAWS = [80, pytest.param(4000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+DRAWS = [80, pytest.param(4000, marks=[pytest.mark.fuzz, pytest.mark.timeout(3600)])]
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from tests.cli.data import test_columnar, test_delimited, test_json, test_text_a
 from tests.cli.data.samples import COLUMNS, as_arrow, as_parquet, columns_of, delimited, json_lines, rows_of
 from tests.fuzzing import bounded, damage, damage_json
 
-DRAWS = [100, pytest.param(20000, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])]
+DRAWS = [100, pytest.param(20000, marks=[pytest.mark.fuzz, pytest.mark.timeout(3600)])]
 SEEDS = {
     "delimited": test_delimited.FORMS,
     "json": test_json.FORMS | {f"{name}.json": json.dumps(value) for name, value in test_json.SHAPES.items()},
