@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -181,7 +181,8 @@ class Run:
                 sink.begin(sink.earlier["batching"])
         total = len(schedule.source) if isinstance(schedule.source, IndexedRows) else None
         is_hidden = True if lockstep.ranks.rank else None if shows is None else not shows
-        with tqdm(total=total, initial=sink.resumed_rows, unit=" rows", disable=is_hidden, leave=False) as bar:
+        bar = tqdm(total=total, initial=sink.resumed_rows, unit=" rows", disable=is_hidden, leave=False)
+        with bar, closing(schedule):
             if not bar.disable:
                 loop.progress.append(lambda rows: bar.update(max(lockstep.all_rows, rows) + sink.resumed_rows - bar.n))
             loop.progress += [] if progress is None else [progress]

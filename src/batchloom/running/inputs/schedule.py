@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,7 @@ class Schedule:
         self._fetcher, self._jobs = RowFetcher(source), _Jobs()
         has_windows = self._sharing is not None or self._plan.window is not None
         self._loader: Any = None
+        self._from_workers: Generator[PreparedBatch, None, None] | None = None
         self._window = Window(np.zeros(0, np.int64), np.zeros((0, 2), np.int64), None, 0)
         if options.num_workers:
             self._loader = DataLoader(
@@ -210,7 +211,8 @@ class Schedule:
         if not in_workers:
             return map(self._preparer.prepare, map(self._fetcher.__getitems__, jobs))
         self._jobs.window, jobs = itertools.tee(jobs)
-        return map(self._with_origin, self._loader, jobs)
+        self._from_workers = (self._with_origin(batch, job) for batch, job in zip(self._loader, jobs, strict=True))
+        return self._from_workers
 
     def _with_origin(self, batch: PreparedBatch | None, job: Job) -> PreparedBatch:
         if batch is None:
@@ -218,6 +220,12 @@ class Schedule:
         source = self.source if isinstance(self.source, IndexedRows) else None
         fetched = Fetched(list(job), job.rows or [], False, job.not_per_token)
         return batch.coming_from(Origin(self._preparer, fetched, source))
+
+    def close(self) -> None:
+        """End the workers, by dropping what holds them. The garbage collector would wait five seconds for each."""
+        if self._from_workers is not None:
+            self._from_workers.close()
+        self._loader = None
 
     def finish(self) -> None:
         """Compare the fields that all ranks' batches had, and report the rows that were cut."""
