@@ -4,6 +4,7 @@ batchloom, on a batch of that one row.
 
 import math
 
+import pytest
 import torch
 
 import batchloom as bl
@@ -135,6 +136,15 @@ def translate(rng):
     return Task(model, fields, reference, outputs, {"objective": bl.Seq2Seq()}, classes=VOCAB, most_rows=10)
 
 
+def generated(model, ids, options):
+    made = model.generate(
+        ids, attention_mask=torch.ones_like(ids), output_scores=True, return_dict_in_generate=True, **options
+    )
+    if "num_beams" not in options and (torch.cat(made.scores).topk(2).values.diff().abs() < 2e-6).any():
+        pytest.skip("two tokens are within rounding of each other, so either is right")
+    return made.sequences[0]
+
+
 def generate(rng):
     family = rng.choice(["gpt2", "llama", "t5", "bart"])
     decoding = rng.choice([{}, {}, {"num_beams": 2}, {"repetition_penalty": 2.0}, {"do_sample": True, "top_k": 8}])
@@ -146,7 +156,7 @@ def generate(rng):
             batch.row_ids = [row_id]
             return {"sequences": bl.Generate(**options)(model, batch)["sequences"][0]}
         ids = torch.tensor([row["input_ids"]])
-        made = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0]
+        made = generated(model, ids, options)
         return {"sequences": made[1 if model.config.is_encoder_decoder else ids.shape[1] :]}
 
     is_seq2seq = family in ("t5", "bart")
@@ -166,7 +176,7 @@ def decode(rng):
 
     def reference(model, row, _):
         ids = torch.tensor([row["input_ids"]])
-        made = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0]
+        made = generated(model, ids, options)
         new, logits = made[ids.shape[1] :], alone(model, {"input_ids": made.tolist()}).logits[0, ids.shape[1] - 1 : -1]
         scores = {name: by_class(logits, new)[name] for name in ("log_prob", "token_log_probs")}
         return scores | {"sequences": new, "finished": int(new[-1]) in END_TOKENS}
