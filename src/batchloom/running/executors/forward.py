@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -45,7 +46,9 @@ class ForwardExecutor:
     ) -> None:
         self.model, self.collator, self.options, self.step, self.transfer = model, collator, options, step, transfer
         self._is_stock = is_stock = model.is_transformers and isinstance(step, ModelCall)
-        self.losses = BatchLoss(model, collator, lambda batch: self._start(batch)[1]().terms, self._is_coarse, is_stock)
+        start = weakref.WeakMethod(self._start)  # A cycle would hold the model's memory until a garbage collection.
+        self._is_coarse = partial(transfer.is_coarse, model)
+        self.losses = BatchLoss(model, collator, lambda batch: start()(batch)[1]().terms, self._is_coarse, is_stock)  # type: ignore[misc]
         self._unbatcher = Unbatcher({**getattr(step, "axes", {}), **(options.axes or {})}, model.prompt_tokens)
         self._assembler = Assembler(model, collator, options)
         self.kernels = quick_kernels(model.model)
@@ -166,9 +169,6 @@ class ForwardExecutor:
         if batch.is_checked and loss is not None and loss.form != OF_THE_BATCH:
             columns = {**columns, **checked_losses(loss)}
         return Rows(chunk, columns, returned.logits, self._is_coarse())
-
-    def _is_coarse(self) -> bool:
-        return self.transfer.is_coarse(self.model)
 
     # Finding the outputs' axes.
 

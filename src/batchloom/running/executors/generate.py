@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -80,7 +81,8 @@ class Generate:
         if options.predictions == "text" and self.tokenizer is None:  # Also where the rows have a `text` of their own.
             self.tokenizer = tokenizer
         quiet, wants_log_probs = {*self.quiet_fields, *options.quiet_names}, not {*_LOG_PROBS}.isdisjoint(options.names)
-        self._stock = StockGenerate(self, model, self._in_effect(model.model), quiet, wants_log_probs)
+        step = weakref.proxy(self)  # A cycle would hold the model's memory until a garbage collection.
+        self._stock = StockGenerate(step, model, self._in_effect(model.model), quiet, wants_log_probs)
         return self._stock
 
     def settings(self) -> dict[str, Any]:

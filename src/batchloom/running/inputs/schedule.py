@@ -222,10 +222,10 @@ class Schedule:
         return batch.coming_from(Origin(self._preparer, fetched, source))
 
     def close(self) -> None:
-        """End the workers, by dropping what holds them. The garbage collector would wait five seconds for each."""
+        """Let go of the workers and the executor. A garbage collection comes late, and waits seconds for a worker."""
         if self._from_workers is not None:
             self._from_workers.close()
-        self._loader = None
+        self._loader = self.families = None
 
     def finish(self) -> None:
         """Compare the fields that all ranks' batches had, and report the rows that were cut."""

@@ -1,7 +1,8 @@
-"""Workers end with the call that started them. Left to the garbage collector, each would stall it for five seconds."""
+"""A call lets go of its workers and of the model when it ends. The garbage collector would be too late for both."""
 
 import gc
 import multiprocessing
+import weakref
 from itertools import islice
 
 import pytest
@@ -10,10 +11,18 @@ import batchloom as bl
 from batchloom.hf import Trainer
 from tests.hosts.test_trainer_evaluation import Stream
 from tests.hosts.trainers import arguments
+from tests.running import test_executors
 from tests.support import a_class, tiny, token_rows
 
 ROWS = token_rows([3, 4, 7, 5, 6, 2] * 20, label=a_class)
 OPTIONS = {"batch_size": 4, "num_workers": 1}
+
+
+@pytest.fixture(autouse=True)
+def without_garbage_collection():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def stopping_with(error):
@@ -52,9 +61,21 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_no_worker_outlives_the_call(call, source):
     before = set(multiprocessing.active_children())
-    gc.disable()
-    try:
-        CALLS[call](tiny("bert", "ForSequenceClassification", num_labels=3), source(ROWS))
-        assert set(multiprocessing.active_children()) <= before
-    finally:
-        gc.enable()
+    CALLS[call](tiny("bert", "ForSequenceClassification", num_labels=3), source(ROWS))
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("call", ["evaluate", "evaluate to disk", "resume", "predict"])
+@pytest.mark.parametrize("job", test_executors.JOBS)
+def test_the_model_is_freed_while_its_results_live(job, call, tmp_path):
+    collator, step, keep, _ = test_executors.JOBS[job]
+    rows = [*map(test_executors.as_choices if job == "ChoicesExecutor" else dict, test_executors.ROWS * 2)]
+    model = tiny("llama", "ForCausalLM")
+    options = {"step": step, "keep": keep, "share": job in test_executors.TOP_RUNGS}
+    weights = weakref.ref(model.lm_head.weight)
+    if call == "predict":
+        results = list(bl.predict(model, iter(rows), collator, **options))
+    for _ in range({"predict": 0, "resume": 2}.get(call, 1)):
+        results = bl.evaluate(model, rows, collator, out=None if call == "evaluate" else tmp_path, **options)
+    del model
+    assert (len(results), weights() is None) == (len(rows), True)
