@@ -153,6 +153,31 @@ def test_a_leak_that_starts_at_some_width_is_found_in_a_large_model(start, run):
         assert [row["output"].item() for row in results] == [n + 0.5 * (n > start) for n in lengths]
 
 
+def mean_id(_, batch):
+    return batch["input_ids"].float().mean(1)
+
+
+def scaled_last_position(_, batch):
+    """As a rotary scaling does, it leaves position 0 alone."""
+    return (batch["attention_mask"].sum(1) - 1.0) * (1 + (batch["input_ids"].shape[1] > 6))
+
+
+@pytest.mark.parametrize("lengths", [[1, 4, 7, 7], [1] * 4 + [5, 7, 7, 7], [1] * 4 + [3] * 4 + [3, 7, 7, 7]])
+@pytest.mark.parametrize("step", [mean_id, scaled_last_position])
+def test_a_row_of_one_token_does_not_stand_in_for_longer_ones(step, lengths):
+    rows = token_rows(lengths)
+    with one_notice("batching changes"):
+        results = bl.evaluate(large_model(), rows, step=step, keep="output", batch_size=4)
+    assert_close(results.padded("output"), torch.cat(step_alone(step, None, rows)))
+
+
+def test_the_other_values_in_the_padding_are_not_the_rows_only_id():
+    rows = [{"input_ids": ids} for ids in ([9, 9], [9, 9], [5, 6, 7], [5, 6, 7, 8])]
+    with one_notice("batching changes"):
+        results = bl.evaluate(large_model(), rows, step=mean_id, keep="output", batch_size=2)
+    assert results.padded("output").tolist() == [9, 9, 6, 6.5]
+
+
 def test_a_maximum_over_padding_is_found_though_the_most_padded_rows_are_right():
     rows = [{"x": [1.0] * n} for n in range(1, 8)] + [{"x": [-1.0] * 8}, {"x": [2.0] * 9}]
     with one_notice("dataset row 7 "):

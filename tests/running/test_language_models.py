@@ -272,6 +272,13 @@ def with_adapter(kind):
     return peft.get_peft_model(tiny("llama", "ForCausalLM"), configs[kind]).eval()
 
 
+def test_states_after_a_tuned_prompt_are_cut_where_only_another_field_is_padded():
+    model, rows = with_adapter("prompt"), token_rows([2, 2, 4, 4, 7, 7])
+    rows = [{**row, "marks": [1] * (1 + number % 2)} for number, row in enumerate(rows)]
+    results = bl.evaluate(model, rows, keep=["logits", "hidden_states", "marks"], batch_size=2)
+    assert_close(results.column("logits"), [alone(model, {"input_ids": row["input_ids"]}).logits[0] for row in rows])
+
+
 @pytest.mark.parametrize("keep", [[], ["logits"]])
 @pytest.mark.parametrize("kind", ["lora", "prompt", "prefix", "router"])
 def test_adapters_and_routers_have_log_probabilities_in_batches(kind, keep):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,13 @@ class ChangedError(CannotBatchError):
     """A row's values in a batch are not those that it has alone."""
 
 
+@dataclass
+class _ShortRow:
+    size: int
+    row: PreparedBatch
+    alone: RowValues | None = None
+
+
 class Check:
     """The checks of one rung. `recovery` runs the user's rows, and `executor` those that were altered here."""
 
@@ -51,8 +58,7 @@ class Check:
         self._ranges: set[int] = set()
         self._fields: set[Path] = set()  # The fields of the rows that have been checked.
         self._hidden = HiddenPadding()
-        self._shortest: tuple[int, PreparedBatch] | None = None
-        self._shortest_alone: RowValues | None = None
+        self._shortest: dict[int, _ShortRow] = {}  # So far, of the rows with at least one token, and at least two.
         self._has_varied = self._has_looked_closer = self._has_nothing_to_compare = False
         self._index_checks = 0
         self._allowance = _FREE_PRODUCTS / max(self._model.weight_count, 1)
@@ -80,9 +86,11 @@ class Check:
         return [_smallest(_row_sizes(batch) * (True if present is None else present)) for present in new]
 
     def _note_shortest(self, batch: PreparedBatch, sizes: Ints) -> None:
-        position = _smallest(sizes)
-        if sizes[position] and (self._shortest is None or sizes[position] < self._shortest[0]):
-            self._shortest, self._shortest_alone = (int(sizes[position]), batch.unpadded([position])), None
+        for least in (1, 2):
+            size = int(sizes[position := _smallest(sizes * (sizes >= least))])
+            if size >= least and (least not in self._shortest or size < self._shortest[least].size):
+                is_noted = least == 2 and self._shortest[1].size == size
+                self._shortest[least] = self._shortest[1] if is_noted else _ShortRow(size, batch.unpadded([position]))
 
     def _uncovered(self, batch: PreparedBatch) -> list[InputAxis]:
         spans = _spans(batch).items()
@@ -159,26 +167,27 @@ class Check:
             row = batch.row_ids[position]
             rows = next(rows for rows in results if row in rows.row_ids)
             alone = rows.alone.get(row) or self._run_alone(batch.unpadded([position]))
-            if self._shortest is not None and self._shortest[1].row_ids == [row]:
-                self._shortest_alone = alone
+            for short in self._shortest.values():
+                short.alone = alone if short.row.row_ids == [row] else short.alone
             self._require_same(batch, row, rows.values(row), alone)
             placed = batch.axes.placements.items()
             self._fields.update(path for path, at in placed if at.present is None or at.present[position])
 
     def _compare_other_lengths(self, batch: PreparedBatch, results: list[Rows], checked: list[int]) -> None:
-        """A model that works in blocks or strides may be right for lengths that fill them, so one must be odd."""
+        """A model with blocks or strides may be right for lengths that fill them, so one must be odd."""
         if not batch.axes.padded_groups:
             return
         axis = batch.axes.padded_groups[0][0]
         lengths, width = batch.axes.lengths(axis), batch.axes.widths[axis]
         seen = {0, width, *lengths[checked].tolist()}
         needs_odd = not self._has_varied and not (lengths[checked] % 2).any()
+        needs_longer = (lengths[checked] == 1).all()  # One token shows too little.
         for position in np.argsort(lengths, kind="stable").tolist():
             length = int(lengths[position])
             is_affordable = len(seen) < _MOST_LENGTHS + 2 and self._allowance >= length + _POSITIONS_A_PASS
-            if length not in seen and (is_affordable or (needs_odd and length % 2)):
+            if length not in seen and (is_affordable or needs_longer or (needs_odd and length % 2)):
                 seen.add(length)
-                needs_odd &= not length % 2
+                needs_odd, needs_longer = needs_odd and not length % 2, False
                 self.compare_alone(batch, results, [position])
 
     def _pads_rows(self, batch: PreparedBatch) -> bool:
@@ -186,18 +195,21 @@ class Check:
 
     def _pad_shortest(self, batch: PreparedBatch, results: list[Rows], other_amount: bool = False) -> None:
         """Run the shortest row so far with this batch's padding, and with other values in that padding."""
-        if self._shortest is None:
+        # One token attends to nothing else and predicts nothing, so a row with more shows more.
+        if (short := self._shortest.get(2)) is None or short.size >= _row_sizes(batch).max():
+            short = self._shortest.get(1)
+        if short is None:
             return
-        shortest = self._shortest[1]
-        alone = self._shortest_alone = self._shortest_alone or self._run_alone(shortest)
+        shortest = short.row
+        alone = short.alone = short.alone or self._run_alone(shortest)
         row, is_coarse = shortest.row_ids[0], alone.is_coarse or is_half(alone.outputs)
         padded: PreparedBatch | None
         if self._pads_rows(batch) and shortest.may_cut:
-            padded = shortest.padded_to(self._widths(batch, other_amount, is_coarse), {})
+            padded = shortest.padded_to(self._widths(batch, short.size, other_amount, is_coarse), {})
         elif (padded := shortest.after(batch, int(_row_sizes(batch).argmax()))) is None:
             return
         self._has_varied = True
-        fills = self._other_fills(padded)
+        fills = self._other_fills(padded, batch)
         with self._as_pad_id(fills.get((IDS,)) if is_coarse else None):
             refilled = self._attempt(padded.padded_to({}, fills), row) if fills else None
         # In float32, a row that is right with other values in its padding needs no second pass.
@@ -218,7 +230,7 @@ class Check:
             return nullcontext()
         return swapped(self._model.inner.config, pad_token_id=fill)
 
-    def _widths(self, batch: PreparedBatch, other_amount: bool, is_coarse: bool) -> dict[InputAxis, int]:
+    def _widths(self, batch: PreparedBatch, tokens: int, other_amount: bool, is_coarse: bool) -> dict[InputAxis, int]:
         """The batch's widths; or others, since some leaks depend on the amount of padding and not on its values."""
         widths, model = {}, self._model
         limit = min(filter(None, (model.context, model.rope_switch)), default=None)
@@ -227,13 +239,13 @@ class Check:
             if other_amount and is_coarse and _TOKENS in group and limit is not None:
                 # With more padding, a leak is larger than rounding.
                 width = max(width, min(2 * width, limit // step * step))
-            elif other_amount and width - step > batch.axes.lengths(group[0]).min():
+            elif other_amount and width - step > max(batch.axes.lengths(group[0]).min(), tokens * (_TOKENS in group)):
                 width -= step
             widths.update(dict.fromkeys(group, width))
         return widths
 
-    def _other_fills(self, batch: PreparedBatch) -> dict[Path, float]:
-        """For padded ids, one of the row's own. For padded floats, a number above all of the row's."""
+    def _other_fills(self, batch: PreparedBatch, beside: PreparedBatch) -> dict[Path, float]:
+        """For padded ids, one of the row's own or of the batch `beside` it. For padded floats, one above the row's."""
         fills: dict[Path, float] = {}
         for path in {path for group in batch.axes.padded_groups for path, _ in group}:
             tensor, placement = batch.batch.placements()[path]
@@ -241,8 +253,10 @@ class Check:
                 continue
             own = placement.extract(tensor).values
             if path[-1] == IDS:
-                others = sorted({*own.tolist()} - {placement.pad, *self._model.placeholder_ids})
-                others = sorted({*others} - {*own[-1:].tolist()}) or others  # The row must not seem to end earlier.
+                # With the row's last id, it would seem to end earlier. If that is its only id, no mean would move.
+                unfit = {placement.pad, *self._model.placeholder_ids, *own[-1:].tolist()}
+                theirs = beside.batch.placements().get(path, (own,))[0]
+                others = sorted({*own.tolist()} - unfit) or sorted({*theirs.flatten().tolist()} - unfit)
                 fills |= {path: others[len(others) // 2]} if others else {}
             elif own.is_floating_point() and placement.pad == 0 and len(own) and "mask" not in name_of(path):
                 fills[path] = float(own.nan_to_num(0, 0, 0).abs().max()) + 1

@@ -64,6 +64,7 @@ class Rules:
     widths: dict[InputAxis, int]
     sizes: dict[Path, Sequence[int]]
     is_flattened: bool = False
+    prompt_tokens: int = 0
 
     def per_batch(self) -> list[Path]:
         return [path for path, rule in self.by_path.items() if rule is OutputKind.PER_BATCH]
@@ -76,6 +77,7 @@ class Rules:
             return None
         padded = {axis for group in inputs.padded_groups for axis in group}
         unpadded = {width for axis, width in inputs.widths.items() if axis not in padded}
+        unpadded |= {width + self.prompt_tokens for width in unpadded}
         sizes = zip(rule.axes, view.shape[1:], self.sizes[path], strict=True)
         moved = (axis is None and size != before and size not in unpadded for axis, size, before in sizes)
         return next((place for place, strays in enumerate(moved) if strays), None)
@@ -153,7 +155,7 @@ class Unbatcher:
             for path, observations in walk([Observation(run.get(root), seen) for run, seen in runs], split, root):
                 if declared_for(self.declared, path) is None:
                     by_path[path] = find_rule(path, observations, self._prompt_tokens, [*self._strides])
-        rules = Rules(by_path, set(inputs.groups), inputs.widths, {}, inputs.is_flattened)
+        rules = Rules(by_path, set(inputs.groups), inputs.widths, {}, inputs.is_flattened, self._prompt_tokens)
         for path, leaf in self._leaves(outputs, by_path).items():
             if isinstance(rule := by_path.get(path), TensorRule) and (view := rule.view(leaf, inputs)) is not None:
                 rules.sizes[path] = view.shape[1:]
