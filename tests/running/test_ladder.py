@@ -171,6 +171,16 @@ def test_a_row_of_one_token_does_not_stand_in_for_longer_ones(step, lengths):
     assert_close(results.padded("output"), torch.cat(step_alone(step, None, rows)))
 
 
+def test_rows_of_one_token_cost_no_check_for_each_batch():
+    def step(_, batch):
+        seen.append(len(batch["input_ids"]))
+        return batch["attention_mask"].sum(1)
+
+    seen, rows = [], token_rows([1] * 8 + [*range(2, 62)] * 2)
+    bl.evaluate(large_model(), rows, step=step, keep="output", batch_size=4)
+    assert sum(seen) <= len(rows) + 10
+
+
 def test_the_other_values_in_the_padding_are_not_the_rows_only_id():
     rows = [{"input_ids": ids} for ids in ([9, 9], [9, 9], [5, 6, 7], [5, 6, 7, 8])]
     with one_notice("batching changes"):

@@ -342,7 +342,14 @@ class Plan:
             return [batches[index] for index in random.permutation(len(batches))]
         if self.order == "input":
             return [batches[index] for index in np.minimum.reduceat(places, bounds[:-1]).argsort().tolist()]
-        return [batches[-1], *batches[:-1]] if self.order == "probe" else batches
+        return shortest_first(batches, sizes) if self.order == "probe" else batches
+
+
+def shortest_first(batches: list[Ints], sizes: Array) -> list[Ints]:
+    """Of batches from the longest down, the last goes first, unless its rows have one token: they prove little."""
+    places = (at for at in reversed(range(len(batches))) if sizes[batches[at][0], 1] not in (0, 1))
+    first = next(places, len(batches) - 1)
+    return batches[first : first + 1] + batches[:first] + batches[first + 1 :]
 
 
 def _jobs(window: Window, batches: list[Ints], families: Ints | None, collator: Any) -> Iterator[Job]:

@@ -18,7 +18,7 @@ from batchloom.core.layout import Ints
 from batchloom.distributed.agreement import require_same
 from batchloom.distributed.lockstep import Lockstep
 from batchloom.loading.digest import BLOCK_ROWS, digest_rows
-from batchloom.loading.plan import STREAM_WINDOW_ROWS, Plan, Window
+from batchloom.loading.plan import STREAM_WINDOW_ROWS, Plan, Window, shortest_first
 from batchloom.loading.same_data import require_same_rows
 from batchloom.loading.sources import IndexedRows, Source, Stream, as_items
 from batchloom.loading.windows import WINDOW_BYTES, read_window
@@ -137,8 +137,5 @@ class Sharing:
             load, rank = self._loads[0]
             heapq.heapreplace(self._loads, (load + costs[index], rank))
             mine += [index] * (rank == self._rank)
-        # The shortest first, where probes and checks are cheap.
-        mine.sort()
-        if mine and self._plan.order == "probe":
-            mine.insert(0, mine.pop(int(np.argmin([sizes[batches[index][0], 1] for index in mine]))))
-        return [batches[index] for index in mine]
+        own = [batches[index] for index in sorted(mine)]
+        return shortest_first(own, sizes) if self._plan.order == "probe" else own
