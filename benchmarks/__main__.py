@@ -1,6 +1,7 @@
 """`python -m benchmarks [NAME ...]`. Exits with 1 if a figure is past its bound.
 
-Bounds lie about a quarter from the figures in docs/benchmarks.md, so that noise passes and a regression does not.
+Bounds on gains and times lie about a quarter from the figures in docs/benchmarks.md, so that noise passes and a
+regression does not. Those on batchloom's own share, on memory and on growth with the rows are fixed.
 Gains that come from kernels hold on the processor that the page names.
 """
 

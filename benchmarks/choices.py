@@ -114,8 +114,7 @@ def beside_hflm(name, case, scale):
 
 def tokens(name, scale):
     model, tokenizer = load(name)
-    # The checks take about as long in any run, so their share is larger in the two short ones.
-    for case, most_share in {"no-examples": 9, "fixed-examples": 9, "other-examples": 3}.items():
+    for case in RACES:
         number = math.ceil(len(read("easy-validation")) * min(scale, 1))
         asked, counts = requests(case, number), []
         embeddings = model.get_input_embeddings()
@@ -127,7 +126,7 @@ def tokens(name, scale):
         what = f"{name}, {RACES[case][0]}: {sum(counts):,} computed"
         report(f"{what}, over the distinct ones", sum(counts) / distinct, at_most=1.05)
         report(f"over the {needed:,} that another follows, which alone must be computed", sum(counts) / needed)
-        report(f"{name}, {RACES[case][0]}: our share, tokenising included", 100 * share, "%", at_most=most_share)
+        report(f"{name}, {RACES[case][0]}: our share, tokenising included", 100 * share, "%", at_most=3)
 
 
 def nothing_to_share(name, scale):

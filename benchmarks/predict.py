@@ -39,7 +39,7 @@ def compare(title, model, tokenizer, dataset, at_least):
     torch.testing.assert_close(logits[order], torch.from_numpy(found[list(peers)[-1]].predictions), rtol=0, atol=1e-3)
     report("padding", 100 * found[OURS].stats["padding"], "%")
     report_evaluation(f"predicting {title}", seconds, peers, at_least)
-    report(f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=4)
+    report(f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=3)
 
 
 def main():

@@ -111,13 +111,12 @@ def on_disk(folder):
     print(f"\nWriting {mebibytes(large, 768) / 1024:.1f} GiB of hidden states")
     report("unshared memory", peak_growth(prepared, "disk", folder / "timed", measure="RssAnon"), " MiB", at_most=500)
     tenth, whole = np.median([[timed(large.slice(0, LARGE_ROWS // 10)), timed(large)] for _ in range(3)], axis=0)
-    shutil.rmtree(folder / "timed")
-    plain_tenth, plain = (plain_write(folder / "plain", mebibytes(large, 768) / share) for share in (10, 1))
     report("the time (median of 3)", whole, " s")
-    report("limit: a plain write and sync of as many bytes", plain, " s")
-    # A disk may slow down under a long write, whoever writes. The bound is a fifth over its growth, or over ten.
-    report("limit: ten times the bytes take", plain / plain_tenth)
-    report("ten times the rows take", whole / tenth, at_most=round(1.2 * max(plain / plain_tenth, 10), 1))
+    report("ten times the rows take", whole / tenth, at_most=12)
+    shutil.rmtree(folder / "timed")
+    tenth, whole = (plain_write(folder / "plain", mebibytes(large, 768) / share) for share in (10, 1))
+    report("limit: a plain write and sync of as many bytes", whole, " s")
+    report("limit: ten times the bytes take", whole / tenth)
 
     keep(table_of(10**6, 4, 12), 16, out=folder / "million", max_tokens=8192)
     seconds, found = race(
