@@ -129,7 +129,7 @@ class Table:
             )
         return found[0]
 
-    @property
+    @cached_property
     def tools(self) -> str | None:
         """The column with the tools of each row's chat, if there is one."""
         return self.named("tools", "the header") if self.has("tools") else None
