@@ -308,7 +308,7 @@ def to_folder(rank, size, out, form, limit):
     ("form", "before", "after"), [("list", 2, 3), ("list", 3, 1), ("stream", 1, 2), ("parts", 2, 2)]
 )
 def test_a_folder_resumes_on_another_number_of_ranks_and_no_outputs_travel(tmp_path, form, before, after):
-    runs = on_ranks(before, to_folder, before, tmp_path, form, 100) + on_ranks(
+    runs = on_ranks(before, to_folder, before, tmp_path, form, 60) + on_ranks(
         after, to_folder, after, tmp_path, form, None
     )
     job.assert_ran([row for seen, _, _ in runs for row in seen], range(len(job.ROWS)), resumes=after)

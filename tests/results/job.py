@@ -8,6 +8,7 @@ import batchloom as bl
 from tests.support import plain, random_lengths, tags, token_rows
 
 ROWS = token_rows(random_lengths(600), labels=tags, name=lambda rng, _: str(rng.random()))
+MAX_TOKENS = 100
 
 
 class Agreement:
@@ -39,15 +40,17 @@ class Step:
 
 
 def evaluate(out=None, step=None, data=ROWS, model=None, **options):
-    defaults = {"keep": ["logits", "name", "loss"], "metrics": {"agreement": Agreement()}, "max_tokens": 100}
+    defaults = {"keep": ["logits", "name", "loss"], "metrics": {"agreement": Agreement()}, "max_tokens": MAX_TOKENS}
     fixed = {"axes": {"logits": ("row", "input_ids", None)}, "check": False}
     return bl.evaluate(model, data, out=out, step=step or Step(), **{**defaults, **fixed, **options})
 
 
 def assert_ran(seen, rows, resumes=1):
-    """Each of the rows ran, and besides them only the one small stored batch that each resume computes again."""
+    """Each of the rows ran. Besides them, each resume computes again one stored batch, or eight rows of several."""
     assert set(seen) >= set(rows)
-    assert len(seen) <= len(rows) + 12 * resumes
+    lengths = [len(row["input_ids"]) for row in ROWS]
+    again = sum(lengths[row] for row in seen) - sum(lengths[row] for row in rows)
+    assert again <= max(MAX_TOKENS, 8 * max(lengths)) * resumes
 
 
 def outcome(results):

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import random
@@ -56,6 +57,15 @@ def test_an_interrupted_run_resumes_to_the_unbroken_result(out, tmp_path, form):
     assert resumed.stats["resumed_rows"] == len(set(seen))
     assert outcome(resumed) == outcome(bl.Results.open(out)) == outcome(evaluate(tmp_path / "whole", data=form(ROWS)))
     assert resumed.metrics == pytest.approx(evaluate().metrics)
+
+
+@pytest.mark.parametrize("form", [list, iter])
+@pytest.mark.parametrize("after", [1, 51, 60, 100, 599])
+def test_a_resume_repeats_little_wherever_the_run_stopped(out, form, after):
+    with contextlib.suppress(KeyboardInterrupt):
+        evaluate(out, first := Step(after), form(ROWS))
+    evaluate(out, second := Step(), form(ROWS))
+    assert_ran(first.seen + second.seen, range(len(ROWS)))
 
 
 def test_a_run_resumes_with_other_batches_and_from_another_container(out):
