@@ -1,11 +1,12 @@
-"""`python -m benchmarks [NAME ...]`. Exits with 1 if a figure is past its bound.
+"""`python -m benchmarks [NAME ...]`. Exits with 1 if a figure is past its bound, which means a regression.
 
-Bounds on gains and times lie about a quarter from the figures in docs/benchmarks.md, so that noise passes and a
-regression does not. Those on batchloom's own share, on memory and on growth with the rows are fixed.
-Gains that come from kernels hold on the processor that the page names.
+A bound lies far enough from the figure in docs/benchmarks.md for noise to pass: about a quarter for a gain or a time.
+Gains that come from kernels hold on the processor that the page names. A target is where a figure should be. Each
+section ends by naming those that it falls short of.
 """
 
 import importlib
+import subprocess
 import sys
 
 from benchmarks import harness
@@ -15,10 +16,18 @@ NAMES = [
     *("preferences", "pictures", "store", "compare", "ranks", "check", "scaling"),
 ]
 
+
+def main(names):
+    if unknown := set(names) - set(NAMES):
+        return f"there is no benchmark {sorted(unknown)}; choose from {NAMES}"
+    if len(names) == 1:
+        harness.start()
+        importlib.import_module(f"benchmarks.{names[0]}").main()
+        return harness.finish()
+    # A process each, or the objects and the heap that one section leaves would slow the next.
+    failed = [name for name in names if subprocess.run([sys.executable, "-m", "benchmarks", name]).returncode]
+    return f"failed: {', '.join(failed)}" if failed else 0
+
+
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(NAMES):
-        sys.exit(f"there is no benchmark {sorted(unknown)}; choose from {NAMES}")
-    harness.start()
-    for name in sys.argv[1:] or NAMES:
-        importlib.import_module(f"benchmarks.{name}").main()
-    sys.exit(f"missed: {'; '.join(harness.missed)}" if harness.missed else 0)
+    sys.exit(main(sys.argv[1:] or NAMES))

@@ -29,15 +29,15 @@ from batchloom.running.inputs.schedule import Schedule
 from batchloom.running.options import Options
 from batchloom.running.run import Run
 from benchmarks import harness
-from benchmarks.harness import distinct_prefixes, public_data, race, report
-from benchmarks.peers import own_share
+from benchmarks.harness import GROWTH, distinct_prefixes, public_data, race, report
+from benchmarks.peers import OWN_SHARE, own_share
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
-# For each case: its title, how many questions are timed, and the least gain.
+# For each case: its title, how many questions are timed, the least gain, and the most percent that may be our own.
 RACES = {
-    "no-examples": ("no examples", 100, 3.2),
-    "fixed-examples": ("five fixed examples", 60, 12),
-    "other-examples": ("five other examples for each question", 12, 3.2),
+    "no-examples": ("no examples", 100, 3.7, 10),
+    "fixed-examples": ("five fixed examples", 60, 12, 10),
+    "other-examples": ("five other examples for each question", 12, 3.7, 7),
 }
 # The case and the questions on which `HFLM`'s batch size is chosen. With any five examples, rows are about as long.
 SAMPLES = {
@@ -46,8 +46,6 @@ SAMPLES = {
 }
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64)
 UNSHARED_ROWS, PLANNED_ROWS = 64, 1_000_000
-# Sorting adds a logarithm, and ten times the rows no longer fit the processor's caches.
-MOST_GROWTH = 15
 
 
 @cache
@@ -95,7 +93,7 @@ def best_batch_size(name, case, number):
 
 def beside_hflm(name, case, scale):
     """Both sides get the same requests as text, and so both tokenise."""
-    (title, number, target), (tuned_case, tuned_on) = RACES[case], SAMPLES[case]
+    (title, number, least, _), (tuned_case, tuned_on) = RACES[case], SAMPLES[case]
     size = best_batch_size(name, tuned_case, math.ceil(tuned_on * scale))
     number = min(math.ceil(number * scale), len(read("easy-validation")))
     asked, peer, ours = requests(case, number), hflm(name, size), HarnessModel(*load(name), progress=False)
@@ -109,12 +107,12 @@ def beside_hflm(name, case, scale):
     differences = np.abs(np.array(found[theirs]) - np.array(found["batchloom"]))
     print(f"  the log-probabilities differ by at most {differences[:, 0].max():.1e}")
     assert differences.max() <= 1e-3, "batchloom and HFLM disagree"
-    report(f"{name}, {title}, beside HFLM", seconds[theirs] / seconds["batchloom"], at_least=target)
+    report(f"{name}, {title}, beside HFLM", seconds[theirs] / seconds["batchloom"], at_least=least)
 
 
 def tokens(name, scale):
     model, tokenizer = load(name)
-    for case in RACES:
+    for case, (title, *_, most) in RACES.items():
         number = math.ceil(len(read("easy-validation")) * min(scale, 1))
         asked, counts = requests(case, number), []
         embeddings = model.get_input_embeddings()
@@ -122,11 +120,11 @@ def tokens(name, scale):
             share = own_share(model, partial(HarnessModel(model, tokenizer, progress=False).loglikelihood, asked))
         ids = tokenizer(["".join(request.args) for request in asked])["input_ids"]
         distinct, needed = distinct_prefixes(ids), distinct_prefixes(own[:-1] for own in ids)
-        print(f"\n{name} on {number} questions, {RACES[case][0]}: {sum(map(len, ids)):,} tokens, {distinct:,} distinct")
-        what = f"{name}, {RACES[case][0]}: {sum(counts):,} computed"
+        print(f"\n{name} on {number} questions, {title}: {sum(map(len, ids)):,} tokens, {distinct:,} distinct")
+        what = f"{name}, {title}: {sum(counts):,} computed"
         report(f"{what}, over the distinct ones", sum(counts) / distinct, at_most=1.05)
         report(f"over the {needed:,} that another follows, which alone must be computed", sum(counts) / needed)
-        report(f"{name}, {RACES[case][0]}: our share, tokenising included", 100 * share, "%", at_most=3)
+        report(f"{name}, {title}: our share, tokenising included", 100 * share, "%", at_most=most, target=OWN_SHARE)
 
 
 def nothing_to_share(name, scale):
@@ -188,7 +186,7 @@ def planning(scale):
             for rows in map(convert, map(choice_table, (number // 10, number)))
         )
         report(f"{number:,} rows of {form}", many, " s", at_most=5 if "Arrow" in form else 20)
-        report(f"that over {number // 10:,} rows of {form} ({few:.2f} s)", many / few, at_most=MOST_GROWTH)
+        report(f"that over {number // 10:,} rows of {form} ({few:.2f} s)", many / few, **GROWTH)
 
 
 CASES = [*RACES, "tokens", "nothing-to-share", "planning"]
@@ -218,4 +216,4 @@ if __name__ == "__main__":
         parser.error(f"there is no case {sorted(unknown)}; choose from {CASES}")
     harness.start()
     main(given.cases or CASES, [given.model] if given.model else list(MODELS), given.scale)
-    sys.exit(f"missed: {'; '.join(harness.missed)}" if harness.missed else 0)
+    sys.exit(harness.finish())

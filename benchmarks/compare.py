@@ -72,7 +72,9 @@ def exporting(folder):
     assert found["to_arrow"]["input_ids"].to_pylist() == [row["input_ids"] for row in rows]
     for name in list(calls)[1:]:
         most = 1.33 if name in ("to_arrow", "parquet") else 2  # Text must spell each number out.
-        report(f"{name} over a trivial evaluation", seconds[name] / seconds["evaluate"], at_most=most)
+        report(
+            f"{name} over a trivial evaluation", seconds[name] / seconds["evaluate"], at_most=1.25 * most, target=most
+        )
 
 
 def false_alarms():

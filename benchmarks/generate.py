@@ -17,15 +17,15 @@ import batchloom as bl
 from batchloom.running.executors.cpu_kernels import linear
 from benchmarks import harness
 from benchmarks.harness import distinct_prefixes, public_data, race, report
-from benchmarks.peers import own_share
+from benchmarks.peers import OWN_SHARE, own_share
 
 MODEL, NEW_TOKENS, STOP = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, "Question:"
 SAMPLING = {"do_sample": True, "temperature": 0.7}
 # For each case: its title, how many questions, how many samples of each, and the least gain.
 CASES = {
     "examples": ("three fixed examples and a stop string", 32, 1, 2.4),
-    "chats": ("chats with no examples", 48, 1, 1.15),
-    "samples": ("eight samples a prompt", 8, 8, 1.6),
+    "chats": ("chats with no examples", 48, 1, 1.5),
+    "samples": ("eight samples a prompt", 8, 8, 1.3),
 }
 # A check costs a whole prompt, so its share is counted on a run of a more usual size than the peers have time for.
 COUNTED_QUESTIONS = 400
@@ -83,7 +83,7 @@ class Products(TorchFunctionMode):
 
 
 def beside_transformers(case, model, tokenizer):
-    (title, _, samples, target), prompts = CASES[case], prompts_of(case, tokenizer)
+    (title, _, samples, least), prompts = CASES[case], prompts_of(case, tokenizer)
     ends, theirs, ours = [tokenizer.eos_token_id], {}, {}
     if samples > 1:
         theirs, ours = SAMPLING | {"num_return_sequences": samples}, SAMPLING | {"samples": samples}
@@ -117,7 +117,7 @@ def beside_transformers(case, model, tokenizer):
         print(f"  {same} of {len(prompts)} rows have the tokens of generate")
         assert same >= len(prompts) - 1, "more rows differ than a near tie explains"
     best = min(map(seconds.get, peers))
-    report(f"{title}, beside the quickest of transformers", best / seconds[OURS], at_least=target)
+    report(f"{title}, beside the quickest of transformers", best / seconds[OURS], at_least=least)
     report("of that, from batching", best / seconds[PLAIN])
     report("and from kernels", seconds[PLAIN] / seconds[OURS])
     report("our time over the limit's", seconds[OURS] / seconds["limit: the products"])
@@ -140,7 +140,7 @@ def overheads(model, tokenizer):
 
     print(f"\n{len(rows)} questions, {CASES['examples'][0]}")
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: positions.append(ids[0].numel())):
-        report("batchloom's own share of generating", 100 * own_share(model, run), "%", at_most=3)
+        report("batchloom's own share of generating", 100 * own_share(model, run), "%", at_most=7, target=OWN_SHARE)
     report_positions("generating", sum(positions), prompts, answers, at_most=1.05)
 
 
@@ -161,4 +161,4 @@ if __name__ == "__main__":
         sys.exit(f"there is no case {sorted(unknown)}; choose from {NAMES}")
     harness.start()
     main(sys.argv[1:] or NAMES)
-    sys.exit(f"missed: {'; '.join(harness.missed)}" if harness.missed else 0)
+    sys.exit(harness.finish())

@@ -133,7 +133,7 @@ def main(arguments=None):
         model = build("llama", "ForCausalLM", options, **LLAMA)
         perplexity(model, options)
         generate(model, options)
-    return f"missed: {'; '.join(harness.missed)}" if harness.missed else 0
+    return harness.finish()
 
 
 if __name__ == "__main__":

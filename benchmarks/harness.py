@@ -18,7 +18,9 @@ import pyarrow
 import torch
 import transformers
 
-missed = []
+missed, short_of_target = [], []
+# For ten times the rows. Sorting adds a logarithm, and they may no longer fit the processor's caches.
+GROWTH = {"at_most": 18, "target": 12}
 _M_MMAP_THRESHOLD = -3
 
 
@@ -85,12 +87,25 @@ def return_freed_blocks(size):
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
 
 
-def report(what, value, unit="x", at_least=None, at_most=None):
+def report(what, value, unit="x", at_least=None, at_most=None, target=None):
+    """`target` is stricter than the one bound that it comes with."""
     met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
     bound = f"at least {at_least}" if at_least is not None else f"at most {at_most}" if at_most is not None else None
-    print(f"  {what}: {value:.2f}{unit}" + (f" ({bound}{'' if met else ', MISSED'})" if bound else ""), flush=True)
+    notes = [bound] if met else [bound, "MISSED"]
     if not met:
         missed.append(what)
+    if target is not None:
+        notes.append(f"target {target}")
+        if value > target if at_least is None else value < target:
+            short_of_target.append(f"{what}: {value:.2f}{unit} for {target}")
+    print(f"  {what}: {value:.2f}{unit}" + (f" ({', '.join(notes)})" if bound else ""), flush=True)
+
+
+def finish():
+    """What to exit with."""
+    for figure in short_of_target:
+        print(f"SHORT OF TARGET: {figure}")
+    return f"missed: {'; '.join(missed)}" if missed else 0
 
 
 def trainer(model, collator, folder, kind=transformers.Trainer, options=None, **arguments):

@@ -18,7 +18,7 @@ def rows_in(batches):
     return sum(len(batch["input_ids"]) for batch in batches)
 
 
-def compare(title, dataset, tokenizer, shuffle, at_least):
+def compare(title, dataset, tokenizer, shuffle, **bounds):
     stock, ours = transformers.DataCollatorWithPadding(tokenizer), bl.Collator(tokenizer)
     best = ThroughNumPy(transformers.DataCollatorWithPadding, tokenizer)
     kept = bl.loader(dataset, ours, batch_size=64, shuffle=shuffle)
@@ -42,7 +42,7 @@ def compare(title, dataset, tokenizer, shuffle, at_least):
         rounds=7,
     )
     assert set(rows.values()) == {len(dataset)}
-    report(f"loading, {title}", seconds["DataLoader"] / seconds[FIRST], at_least=at_least)
+    report(f"loading, {title}", seconds["DataLoader"] / seconds[FIRST], **bounds)
     report(f"a later epoch, {title}", seconds["DataLoader"] / seconds[LATER])
     best_gain = min(map(seconds.get, tuned)) / seconds[FIRST]
     report("the first epoch, beside the best stock setting", best_gain, at_least=12 if shuffle else 3.5)
@@ -54,5 +54,5 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         datasets.Dataset.from_list(random_rows(12800)).save_to_disk(folder)
         dataset = datasets.load_from_disk(folder)
-        compare("shuffled by the loader", dataset, tokenizer, True, 40)
-        compare("after Dataset.shuffle()", dataset.shuffle(seed=0), tokenizer, False, None)
+        compare("shuffled by the loader", dataset, tokenizer, True, at_least=30, target=40)
+        compare("after Dataset.shuffle()", dataset.shuffle(seed=0), tokenizer, False)

@@ -17,6 +17,8 @@ from batchloom.running.executors.vocabulary_head import Head
 from benchmarks.harness import quickest, report, trainer
 
 DEFAULT, GROUPED, OURS, LIMIT = "Trainer", "Trainer, grouping by length", "batchloom", "limit: real tokens alone"
+# The target for `own_share`, in percent.
+OWN_SHARE = 3
 _TOKENS_A_BATCH = 1024
 
 

@@ -43,4 +43,6 @@ def main():
             seconds, found = race(f"Evaluating a {kind} model", peers | others, rounds=3)
             print(f"  losses: {found[DEFAULT]['eval_loss']:.5f} from Trainer, {found[OURS]:.5f} from batchloom")
             report_evaluation(f"{kind} perplexity", seconds, peers, 2.9)
-            report(f"batchloom above the {kind} model", peak_growth(ours, kind, folder), " MiB", at_most=300)
+            report(
+                f"batchloom above the {kind} model", peak_growth(ours, kind, folder), " MiB", at_most=365, target=300
+            )

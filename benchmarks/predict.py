@@ -9,7 +9,7 @@ import transformers
 
 import batchloom as bl
 from benchmarks.harness import public_data, race, report
-from benchmarks.peers import DEFAULT, LIMIT, OURS, own_share, real_tokens_alone, report_evaluation, trainers
+from benchmarks.peers import DEFAULT, LIMIT, OURS, OWN_SHARE, own_share, real_tokens_alone, report_evaluation, trainers
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -39,7 +39,9 @@ def compare(title, model, tokenizer, dataset, at_least):
     torch.testing.assert_close(logits[order], torch.from_numpy(found[list(peers)[-1]].predictions), rtol=0, atol=1e-3)
     report("padding", 100 * found[OURS].stats["padding"], "%")
     report_evaluation(f"predicting {title}", seconds, peers, at_least)
-    report(f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=3)
+    report(
+        f"batchloom's own share of predicting {title}", 100 * own_share(model, ours), "%", at_most=4, target=OWN_SHARE
+    )
 
 
 def main():

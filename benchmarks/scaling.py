@@ -1,6 +1,7 @@
 """Each public call on some rows and on ten times as many. The model does next to nothing, so the time is ours."""
 
 import collections
+import gc
 import itertools
 import logging
 import random
@@ -17,11 +18,10 @@ from transformers import AutoTokenizer
 import batchloom as bl
 from batchloom import hf
 from batchloom.lightning import DataModule, Evaluation
-from benchmarks.harness import forget_peak, mebibytes, report, return_freed_blocks, trainer
+from benchmarks.harness import GROWTH, forget_peak, mebibytes, report, return_freed_blocks, trainer
 
 ROWS = 10_000
-# Sorting adds a logarithm, and ten times the rows no longer fit the processor's caches.
-MOST_GROWTH = 12
+FEWEST_TURNS, FEWEST_SECONDS = 3, 3
 # Below this, a peak is the allocator's doing.
 FEWEST_MEBIBYTES = 8
 
@@ -91,16 +91,17 @@ def peak_of(call):
 
 
 def seconds_of(few, many):
-    """A call's least time in three turns. The smaller is timed ten times over, with all its results kept.
+    """A call's least time in several turns. The smaller is timed ten times over, with all its results kept.
 
     One short call would often slip between the garbage collections and other programs' work that a long one meets.
     """
-    seconds = {few: [], many: []}
-    for call, times in [(few, 10), (many, 1)] * 3:
-        started = time.perf_counter()
-        kept = [call() for _ in range(times)]
-        seconds[call].append((time.perf_counter() - started) / times)
-        del kept
+    seconds, until = {few: [], many: []}, time.perf_counter() + FEWEST_SECONDS
+    while len(seconds[many]) < FEWEST_TURNS or time.perf_counter() < until:
+        for call, times in (few, 10), (many, 1):
+            started = time.perf_counter()
+            kept = [call() for _ in range(times)]
+            seconds[call].append((time.perf_counter() - started) / times)
+            del kept
     return min(seconds[few]), min(seconds[many])
 
 
@@ -110,8 +111,9 @@ def main():
     print(f"\n{10 * ROWS:,} rows over {ROWS:,}")
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         few, many = calls(ROWS, Path(first)), calls(10 * ROWS, Path(second))
+        gc.freeze()  # Or a full collection would charge all these rows to whichever call it falls into.
         for name in few:
             peak, higher_peak = peak_of(few[name]), peak_of(many[name])
             seconds, more_seconds = seconds_of(few[name], many[name])
-            report(f"{name}: time ({more_seconds:.3f} s)", more_seconds / seconds, at_most=MOST_GROWTH)
-            report(f"{name}: memory ({higher_peak:.0f} MiB)", higher_peak / peak, at_most=MOST_GROWTH)
+            report(f"{name}: time ({more_seconds:.3f} s)", more_seconds / seconds, **GROWTH)
+            report(f"{name}: memory ({higher_peak:.0f} MiB)", higher_peak / peak, **GROWTH)

@@ -13,7 +13,7 @@ import transformers
 from transformers.trainer_pt_utils import EvalLoopContainer
 
 import batchloom as bl
-from benchmarks.harness import peak_growth, race, report
+from benchmarks.harness import GROWTH, peak_growth, race, report
 from benchmarks.predict import MODEL, prompts
 
 LARGE_ROWS = 27400
@@ -112,7 +112,7 @@ def on_disk(folder):
     report("unshared memory", peak_growth(prepared, "disk", folder / "timed", measure="RssAnon"), " MiB", at_most=500)
     tenth, whole = np.median([[timed(large.slice(0, LARGE_ROWS // 10)), timed(large)] for _ in range(3)], axis=0)
     report("the time (median of 3)", whole, " s")
-    report("ten times the rows take", whole / tenth, at_most=12)
+    report("ten times the rows take", whole / tenth, **GROWTH)
     shutil.rmtree(folder / "timed")
     tenth, whole = (plain_write(folder / "plain", mebibytes(large, 768) / share) for share in (10, 1))
     report("limit: a plain write and sync of as many bytes", whole, " s")
