@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import platform
 import re
-import statistics
 import sys
 import time
 import warnings
@@ -46,8 +45,9 @@ def public_data(name):
 
 
 def race(title, contenders, rounds, calls=1, seconds_in=None):
-    """Median seconds a call, and each one's last result. They take turns, so that drift hits them alike.
+    """The least seconds a call, and each one's last result. They take turns, so that drift hits them alike.
 
+    Other work on a shared machine only adds time, and can double it for most rounds, so a median would not do.
     Peak memory is taken in the first round. That starts each contender from an empty heap, and so is its slowest.
     Contenders that time themselves, to leave out their set-up, give `seconds_in` to read that from a result.
     """
@@ -61,12 +61,12 @@ def race(title, contenders, rounds, calls=1, seconds_in=None):
             seconds[name].append(seconds_in(results[name]) if seconds_in else (time.perf_counter() - started) / calls)
             if before is not None:
                 peaks[name] = mebibytes("VmHWM") - before
-    medians = {name: statistics.median(times) for name, times in seconds.items()}
-    print(f"\n{title} (median of {rounds}; peak growth)")
-    for name, median in medians.items():
-        shown = f"{median:.2f} s" if median >= 0.5 else f"{median * 1000:.3f} ms"
+    least = {name: min(times) for name, times in seconds.items()}
+    print(f"\n{title} (least of {rounds}; peak growth)")
+    for name, time_taken in least.items():
+        shown = f"{time_taken:.2f} s" if time_taken >= 0.5 else f"{time_taken * 1000:.3f} ms"
         print(f"  {name:<48}{shown:>12}{peaks[name]:>9,.0f} MiB", flush=True)
-    return medians, results
+    return least, results
 
 
 def mebibytes(name):
