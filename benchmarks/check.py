@@ -17,7 +17,7 @@ from benchmarks.harness import peak_growth, race, report
 from benchmarks.predict import MODEL
 
 GROUP_ROWS = 50_000
-SECONDS = {"alone": 10, "--tokenizer": 12, "--model": 15}
+SECONDS = {"alone": 10, "--tokenizer": 12, "--model": 13}
 
 
 def write_rows(path, number):

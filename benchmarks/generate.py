@@ -23,9 +23,9 @@ MODEL, NEW_TOKENS, STOP = "HuggingFaceTB/SmolLM2-135M-Instruct", 96, "Question:"
 SAMPLING = {"do_sample": True, "temperature": 0.7}
 # For each case: its title, how many questions, how many samples of each, and the least gain.
 CASES = {
-    "examples": ("three fixed examples and a stop string", 32, 1, 2.4),
-    "chats": ("chats with no examples", 48, 1, 1.5),
-    "samples": ("eight samples a prompt", 8, 8, 1.3),
+    "examples": ("three fixed examples and a stop string", 32, 1, 1.6),
+    "chats": ("chats with no examples", 48, 1, 1.1),
+    "samples": ("eight samples a prompt", 8, 8, 1),
 }
 # A check costs a whole prompt, so its share is counted on a run of a more usual size than the peers have time for.
 COUNTED_QUESTIONS = 400

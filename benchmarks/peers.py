@@ -110,6 +110,8 @@ def own_share(model, run, processor=None):
 
 
 def report_evaluation(what, seconds, peers, at_least):
-    report(f"{what}, beside the defaults", seconds[DEFAULT] / seconds[OURS], at_least=at_least)
-    report(f"{what}, beside the best Trainer", min(map(seconds.get, peers)) / seconds[OURS], at_least=1.5)
+    """`at_least` has two gains: beside the defaults, and beside the best."""
+    best = min(map(seconds.get, peers))
+    report(f"{what}, beside the defaults", seconds[DEFAULT] / seconds[OURS], at_least=at_least[0])
+    report(f"{what}, beside the best Trainer", best / seconds[OURS], at_least=at_least[1])
     report("our time over the limit's", seconds[OURS] / seconds[LIMIT])

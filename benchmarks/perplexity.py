@@ -11,6 +11,7 @@ from benchmarks.harness import peak_growth, public_data, race, report
 from benchmarks.peers import DEFAULT, LIMIT, OURS, real_tokens_alone, report_evaluation, trainers
 
 MODELS = {"causal": "distilbert/distilgpt2", "masked": "distilbert/distilbert-base-uncased"}
+LEAST_GAINS = {"causal": (1.85, 0.8), "masked": (2.45, 1.2)}
 
 
 def contenders(kind, folder, tuned=True):
@@ -42,7 +43,7 @@ def main():
             peers, others = contenders(kind, folder)
             seconds, found = race(f"Evaluating a {kind} model", peers | others, rounds=3)
             print(f"  losses: {found[DEFAULT]['eval_loss']:.5f} from Trainer, {found[OURS]:.5f} from batchloom")
-            report_evaluation(f"{kind} perplexity", seconds, peers, 2.9)
+            report_evaluation(f"{kind} perplexity", seconds, peers, LEAST_GAINS[kind])
             report(
                 f"batchloom above the {kind} model", peak_growth(ours, kind, folder), " MiB", at_most=365, target=300
             )

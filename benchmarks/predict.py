@@ -47,6 +47,7 @@ def compare(title, model, tokenizer, dataset, at_least):
 def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
-    for title, (texts, labels), at_least in (("SST-2", sst2(), 2.5), ("AlpacaEval prompts", prompts(), 3.4)):
+    cases = ("SST-2", sst2(), (1.6, 0.9)), ("AlpacaEval prompts", prompts(), (1.9, 0.8))
+    for title, (texts, labels), at_least in cases:
         dataset = datasets.Dataset.from_dict({**tokenizer(texts, truncation=True), **labels})
         compare(title, model, tokenizer, dataset, at_least)

@@ -38,6 +38,6 @@ def main():
         }
         seconds, steps = race("Training for an epoch", contenders, rounds=3)
     print(f"  optimiser steps: {steps}")
-    report("a training epoch, beside the defaults", seconds[DEFAULT] / seconds[OURS], at_least=2)
-    report("a training epoch, beside grouping by length", seconds[GROUPED] / seconds[OURS], at_least=1.1)
+    report("a training epoch, beside the defaults", seconds[DEFAULT] / seconds[OURS], at_least=2.3)
+    report("a training epoch, beside grouping by length", seconds[GROUPED] / seconds[OURS], at_least=1.15)
     report("our time over the limit's", seconds[OURS] / seconds[LIMIT])
