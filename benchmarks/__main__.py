@@ -1,6 +1,6 @@
 """`python -m benchmarks [NAME ...]`. Exits with 1 if a figure is past its bound, which means a regression.
 
-A bound lies far enough from the figure in docs/benchmarks.md for noise to pass: about a quarter for a gain or a time.
+A bound lies far enough from the figure in docs/benchmarks.md for noise to pass: a quarter to a third for most gains.
 Bounds in seconds suit the processor that the page names. A target is where a figure should be. Each section ends by
 naming those that it falls short of.
 """

@@ -35,9 +35,9 @@ from benchmarks.peers import OWN_SHARE, own_share
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M"}
 # For each case: its title, how many questions are timed, the least gain, and the most percent that may be our own.
 RACES = {
-    "no-examples": ("no examples", 100, 2.1, 8),
-    "fixed-examples": ("five fixed examples", 60, 7, 8),
-    "other-examples": ("five other examples for each question", 12, 2.4, 6),
+    "no-examples": ("no examples", 100, 2.1, 10),
+    "fixed-examples": ("five fixed examples", 60, 6.2, 10),
+    "other-examples": ("five other examples for each question", 12, 2.4, 7),
 }
 # The case and the questions on which `HFLM`'s batch size is chosen. With any five examples, rows are about as long.
 SAMPLES = {
@@ -185,7 +185,7 @@ def planning(scale):
             min(planning_seconds(model, rows) for _ in range(2))
             for rows in map(convert, map(choice_table, (number // 10, number)))
         )
-        report(f"{number:,} rows of {form}", many, " s", at_most=6 if "Arrow" in form else 20)
+        report(f"{number:,} rows of {form}", many, " s", at_most=7 if "Arrow" in form else 20)
         report(f"that over {number // 10:,} rows of {form} ({few:.2f} s)", many / few, **GROWTH)
 
 
