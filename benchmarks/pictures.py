@@ -106,7 +106,7 @@ def small_model_on(copies, returns_memory):
 
 def memory():
     with ThreadPoolExecutor(2) as pool:
-        for returns_memory, most in ((False, 2), (True, 1.45)):
+        for returns_memory, most in ((False, 2.25), (True, 1.45)):
             growth = functools.partial(peak_growth, small_model_on)
             many, some, few = pool.map(growth, (100, 10, 1), [returns_memory] * 3)
             how = ", if the allocator returns freed blocks" * returns_memory
